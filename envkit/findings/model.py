@@ -1,0 +1,88 @@
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from envkit.redact import Redactor
+
+Severity = Literal["error", "warning", "note"]
+Status = Literal["passed", "failed", "skipped"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    rule: str
+    severity: Severity = "error"
+    subject: str
+    message: str
+    fix: str | None = None
+    file: str | None = None
+    line: int | None = None
+    evidence: tuple[str, ...] = ()
+    symptoms: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    name: str
+    status: Status
+    reason: str | None = None
+    seconds: float = 0.0
+    detail: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    command: str
+    target: str | None = None
+    compared_with: tuple[str, ...] = ()
+    checks: tuple[Check, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    gpu_tested: bool | None = None
+    strict: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return not self.count("error") and not (self.strict and self.count("warning"))
+
+    def count(self, severity: Severity) -> int:
+        return sum(finding.severity == severity for finding in self.findings)
+
+    def finished(self) -> "Report":
+        """The report as it may leave envkit: worst findings first, and no secret in it."""
+        hide = Redactor()
+        findings = (
+            replace(
+                finding,
+                subject=hide(finding.subject),
+                message=hide(finding.message),
+                fix=finding.fix and hide(finding.fix),
+                file=finding.file and hide(finding.file),
+                evidence=tuple(map(hide, finding.evidence)),
+                symptoms=tuple(map(hide, finding.symptoms)),
+            )
+            for finding in sorted(self.findings, key=lambda finding: SEVERITIES.index(finding.severity))
+        )
+        checks = (
+            replace(check, reason=check.reason and hide(check.reason), detail=check.detail and hide(check.detail))
+            for check in self.checks
+        )
+        return replace(
+            self,
+            findings=tuple(findings),
+            checks=tuple(checks),
+            compared_with=tuple(map(hide, self.compared_with)),
+        )
+
+
+def status_of(findings: Iterable[Finding]) -> Status:
+    return "failed" if any(finding.severity == "error" for finding in findings) else "passed"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(items: Sequence[str], shown: int = 3) -> str:
+    more = f" and {len(items) - shown:,} more" if len(items) > shown else ""
+    return ", ".join(items[:shown]) + more

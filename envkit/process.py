@@ -1,0 +1,127 @@
+"""Child processes that always end: each has a timeout, and takes its descendants with it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from envkit.files import list_folder, read_small
+
+_MAX_OUTPUT_BYTES = 8 * 2**20
+_FAMILY_PREFIX = "ENVKIT_FAMILY_"
+_NOT_STARTED = 127
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    status: int
+    output: str
+    timed_out: bool = False
+    seconds: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 0 and not self.timed_out
+
+    @property
+    def ending(self) -> str:
+        if self.timed_out:
+            return f"hung, and was stopped after {self.seconds:.0f} s"
+        if self.status >= 0:
+            return f"exited with status {self.status}"
+        names = {member.value: member.name for member in signal.Signals}
+        return f"was killed by {names.get(-self.status, f'signal {-self.status}')}"
+
+    def tail(self, count: int = 12) -> tuple[str, ...]:
+        return last_lines(self.output, count)
+
+
+def last_lines(text: str, count: int) -> tuple[str, ...]:
+    return tuple([line.rstrip()[:400] for line in text.splitlines() if line.strip(" -=*^~")][-count:])
+
+
+def run(
+    command: Sequence[str | Path],
+    *,
+    timeout: float,
+    env: Mapping[str, str] | None = None,
+    cwd: str | Path | None = None,
+    on_line: Callable[[str], None] | None = None,
+    may_daemonize: bool = False,
+) -> Outcome:
+    """Run a command with its two outputs merged. A command that cannot start has status 127.
+
+    Launchers move their workers to sessions of their own. With `may_daemonize`, those are found
+    by a variable that they inherit.
+    """
+    family = _FAMILY_PREFIX + os.urandom(8).hex()
+    started = time.monotonic()
+    try:
+        child = subprocess.Popen(
+            command,
+            env={**(os.environ if env is None else env), **({family: "1"} if may_daemonize else {})},
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    except OSError as error:
+        return Outcome(status=_NOT_STARTED, output=f"{command[0]}: {error.strerror}")
+    output = bytearray()
+    reader = threading.Thread(target=_collect, args=(child.stdout, output, on_line), daemon=True)
+    waiter = threading.Thread(target=child.wait, daemon=True)
+    try:
+        reader.start()
+        waiter.start()
+        waiter.join(timeout)
+    finally:
+        timed_out = child.returncode is None
+        if timed_out:
+            # A launcher that is asked first also ends its tasks on other nodes.
+            _signal_group(child.pid, signal.SIGTERM)
+            waiter.join(2)
+        _signal_group(child.pid, signal.SIGKILL)
+        if may_daemonize:
+            _kill_family(family)
+        # A process stuck in the driver or the file system cannot be waited for.
+        waiter.join(5)
+    reader.join(2)
+    return Outcome(
+        status=-signal.SIGKILL if child.returncode is None else child.returncode,
+        output=output.decode(errors="replace"),
+        timed_out=timed_out,
+        seconds=timeout if timed_out else time.monotonic() - started,
+    )
+
+
+def _collect(stream: IO[bytes], output: bytearray, on_line: Callable[[str], None] | None) -> None:
+    with stream:
+        while line := stream.readline(2**16):
+            output += line
+            if len(output) > _MAX_OUTPUT_BYTES:
+                del output[_MAX_OUTPUT_BYTES // 4 : _MAX_OUTPUT_BYTES // 2]
+            if on_line:
+                on_line(line.decode(errors="replace").rstrip())
+
+
+def _signal_group(leader: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
+def _kill_family(family: str) -> None:
+    for _ in range(20):
+        members = [pid for pid in list_folder("/proc") if family in read_small(f"/proc/{pid}/environ")]
+        if not members:
+            return
+        for pid in members:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(int(pid), signal.SIGKILL)
+        time.sleep(0.05)

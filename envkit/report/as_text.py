@@ -1,0 +1,72 @@
+"""The report for a tired reader: what was compared, the checks, the findings, one verdict."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from envkit.findings import Check, Finding, Report
+from envkit.report.plain import printable, verdict
+
+# A line is pieces of text, each with a style name that rich knows.
+Line = Sequence[tuple[str, str]]
+_STYLES = {
+    "passed": "green",
+    "failed": "bold red",
+    "skipped": "yellow",
+    "error": "bold red",
+    "warning": "bold yellow",
+    "note": "cyan",
+}
+_INDENT = " " * 7
+
+
+def render_text(report: Report, width: int) -> list[Line]:
+    lines: list[Line] = []
+    if report.target:
+        lines.append([("environment  ", "bold"), (report.target, "")])
+    for index, source in enumerate(report.compared_with):
+        lines.append([("against      " if index == 0 else " " * 13, "bold"), (source, "")])
+    lines += [[], *_check_lines(report.checks, width)]
+    for finding in report.findings:
+        lines += [[], *_finding_lines(finding, width)]
+    lines += [[], [(verdict(report), "bold green" if report.ok else "bold red")]]
+    return [[(printable(text).replace("\n", "\\n"), style) for text, style in line] for line in lines]
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    return [
+        line
+        for paragraph in text.split("\n")
+        for line in textwrap.wrap(paragraph, max(width, 20), break_long_words=False, break_on_hyphens=False)
+    ]
+
+
+def _check_lines(checks: Sequence[Check], width: int) -> Iterator[Line]:
+    """Checks of one group that ended alike share a line."""
+    rows: dict[tuple[str, str, str | None], list[Check]] = {}
+    for check in checks:
+        rows.setdefault((check.name.partition(".")[0], check.status, check.reason), []).append(check)
+    groups = [group for group, _, _ in rows]
+    for (group, status, reason), members in rows.items():
+        words = reason or "; ".join(dict.fromkeys(check.detail for check in members if check.detail))
+        names = ", ".join(check.name.partition(".")[2] for check in members if "." in check.name)
+        if names and (not words or (status != "passed" and groups.count(group) > 1)):
+            words = f"{names}: {words}" if words else names
+        first, *rest = _wrap(words, width - 20) or [""]
+        yield [(f"{status:<9}", _STYLES[status]), (f"{group:<11}{first}".rstrip(), "")]
+        yield from ([(" " * 20 + line, "")] for line in rest)
+
+
+def _finding_lines(finding: Finding, width: int) -> Iterator[Line]:
+    yield [
+        (finding.severity, _STYLES[finding.severity]),
+        (f"  {finding.rule}", "bold"),
+        (f"  {finding.subject}", ""),
+    ]
+    yield from ([(_INDENT + line, "")] for line in _wrap(finding.message, width - len(_INDENT)))
+    if finding.file and finding.line:
+        yield [(f"{_INDENT}at {finding.file}:{finding.line}", "dim")]
+    yield from ([(f"{_INDENT}| {line}", "dim")] for line in finding.evidence)
+    yield from ([(f"{_INDENT}so: {symptom}", "")] for symptom in finding.symptoms)
+    # Never wrapped, so that it can be pasted.
+    for index, line in enumerate(finding.fix.split("\n") if finding.fix else []):
+        yield [(_INDENT + ("fix: " if index == 0 else " " * 5), "bold"), (line, "")]
