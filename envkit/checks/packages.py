@@ -1,0 +1,97 @@
+"""Findings for the differences between an environment and its lock."""
+
+from collections.abc import Iterator
+
+from envkit.checks.comparison import Difference, compare, overwritten
+from envkit.checks.fixes import Fixes
+from envkit.findings import Finding, Severity
+from envkit.installed.model import Inventory, Package
+from envkit.locks.model import Coverage, Lock, Pin, cannot_vouch
+from envkit.names import Manager
+
+_RULES = {
+    "missing": "package-missing",
+    "extra": "package-extra",
+    "version": "package-version-mismatch",
+    "build": "package-build-mismatch",
+    "channel": "package-channel-mismatch",
+    "hash": "package-hash-mismatch",
+    "source": "package-source-mismatch",
+    "manager": "package-other-manager",
+}
+
+
+def check_against_lock(lock: Lock, inventory: Inventory, fixes: Fixes) -> Iterator[Finding]:
+    locked = {pin.key for pin in lock.pins}
+    on_top = set()
+    for conda, pip in overwritten(inventory):
+        if conda.key in locked and pip.key not in locked:
+            on_top.add(pip.record)
+            yield Finding(
+                rule="pip-overwrote-conda",
+                subject=conda.name,
+                message=f"pip's {pip.label} replaced conda's {conda.name} {conda.version}, which the lock pins.",
+                fix=fixes.reinstall(conda),
+                file=pip.record,
+            )
+    for difference in compare(lock, inventory):
+        if not (difference.package and difference.package.record in on_top):
+            yield _finding(difference, lock, fixes)
+    yield from lock.remarks
+    yield from _limits(lock, inventory)
+
+
+def _finding(difference: Difference, lock: Lock, fixes: Fixes) -> Finding:
+    pin, package = difference.pin, difference.package
+    severity: Severity = "error"
+    if pin:
+        message, fix = _message(difference, pin, package), fixes.install(pin, package)
+    else:
+        assert package
+        message, fix = (
+            f"{package.manager}'s {package.label} is installed, but not listed.",
+            fixes.remove(package),
+        )
+        if package.editable:
+            severity, fix = "note", None
+            message = f"{package.label} is an editable install of {package.url}, and is not listed."
+        elif lock.coverage(package.manager) < Coverage.LOCKED:
+            severity = "warning"
+    return Finding(
+        rule=_RULES[difference.kind],
+        severity=severity,
+        subject=difference.name,
+        message=message,
+        fix=fix,
+        file=pin.file if pin else None,
+        line=pin.line if pin else None,
+    )
+
+
+def _message(difference: Difference, pin: Pin, package: Package | None) -> str:
+    wanted = " ".join(filter(None, [pin.name or pin.url, pin.version or pin.spec, pin.build]))
+    if package is None:
+        return f"The lock asks for {pin.manager}'s {wanted}, which is not installed."
+    origin = ("an editable install of " if package.editable else "") + (package.url or "an index")
+    return {
+        "version": f"{package.name} {package.version} is installed; the lock asks for {pin.version or pin.spec}.",
+        "build": f"{package.name} {package.version} is build {package.build}; the lock asks for {pin.build}.",
+        "channel": f"{package.label} comes from {package.channel}; the lock asks for {pin.channel}.",
+        "hash": f"{package.label} came from a file with another hash than the lock gives.",
+        "source": f"{package.label} comes from {origin}; the lock asks for {pin.url or 'the released file'}.",
+        "manager": f"{package.label} was installed by {'conda' if package.owner else 'pip'}; "
+        f"the lock asks for {pin.manager}'s {wanted}.",
+    }[difference.kind]
+
+
+def _limits(lock: Lock, inventory: Inventory) -> Iterator[Finding]:
+    """What a clean result does not mean."""
+    gaps = []
+    managers: dict[Manager, int] = {"conda": len(inventory.conda), "pip": len(inventory.pip)}
+    for manager, installed in managers.items():
+        if lock.coverage(manager) is Coverage.NOTHING and installed:
+            gaps.append(f"It says nothing of the {installed} that {manager} installed.")
+        elif lock.coverage(manager) is Coverage.WISHES:
+            gaps.append(f"It names only some of {manager}'s packages, or not exactly, so others are not reported.")
+    if gaps:
+        yield cannot_vouch("the lock", " ".join(["The lock does not vouch for every package.", *gaps]))

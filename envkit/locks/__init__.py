@@ -1,0 +1,1 @@
+"""Locks and listings: one reader for each format, all returning one model."""

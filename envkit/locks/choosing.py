@@ -1,0 +1,41 @@
+"""Which files make up the lock."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from envkit.errors import EnvkitError, InputError
+from envkit.locks import stacks
+from envkit.locks.model import Lock, merge
+from envkit.locks.reading import read_lock
+from envkit.names import host_subdir
+
+
+def strongest_set(folder: Path) -> list[Path]:
+    """The most exact file for conda's packages, and the most exact for pip's."""
+
+    def first(*names: str) -> list[Path]:
+        return [folder / name for name in names if os.path.isfile(folder / name)][:1]
+
+    conda = first(stacks.CONDA_LOCK, f"conda-{host_subdir()}.lock", stacks.ENVIRONMENT, "environment.yaml")
+    return conda + first(stacks.REQUIREMENTS) + first(stacks.SOURCE_REQUIREMENTS)
+
+
+def choose_lock(given: Sequence[str | Path], stack: str | None, recorded_in: Path) -> Lock:
+    """The files given, merged; else the strongest set in this folder; else the one that sync recorded."""
+    paths = strongest_set(stacks.lock_folder(stack)) if stack else []
+    for path in map(Path, given):
+        inside = strongest_set(path) if os.path.isdir(path) else [path]
+        if not inside:
+            raise InputError(path, "is a folder with no lock in it")
+        paths += inside
+    paths = paths or strongest_set(Path()) or strongest_set(recorded_in)
+    if not paths:
+        raise EnvkitError(
+            "nothing to compare with: this folder has no lock, and sync recorded none in the environment. "
+            "Name a lock file, or give --stack"
+        )
+    lock = merge([read_lock(path) for path in paths])
+    if not any(not pin.optional for pin in lock.pins):
+        raise InputError(", ".join(map(str, paths)), "lists no packages, so there is nothing to compare")
+    return lock

@@ -1,0 +1,87 @@
+"""conda-lock.yml."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from envkit.errors import InputError
+from envkit.locks.conda_spec import pin_from_url
+from envkit.locks.model import Coverage, Lock, Pin, Source
+from envkit.locks.pip_spec import pin_from_requirement, split_revision
+from envkit.locks.platforms import wrong_platform
+from envkit.locks.schema import validated
+from envkit.yamlfile import line_of
+
+_NULL = ("", "null", "~", "None")
+
+
+class _Row(msgspec.Struct):
+    name: str
+    version: str
+    manager: str
+    platform: str
+    url: str
+    hash: dict[str, str] | str = ""
+    dependencies: dict[str, str] | str = ""
+    category: str = "main"
+
+
+class _Channel(msgspec.Struct):
+    url: str
+
+
+class _Metadata(msgspec.Struct):
+    channels: list[_Channel | str] = []
+
+
+class _Document(msgspec.Struct):
+    package: list[_Row]
+    metadata: _Metadata
+    version: str = "1"
+
+
+def read_conda_lock(raw: dict[str, Any], source: Source) -> Lock:
+    if raw.get("version", "1") != "1":
+        raise InputError(source.name, f"is a conda-lock file of version {raw['version']}; envkit reads version 1")
+    document = validated(raw, _Document, source.name, "conda-lock file")
+    rows = [(row, line_of(entry["name"])) for row, entry in zip(document.package, raw["package"], strict=True)]
+    ours = [(row, line) for row, line in rows if row.platform == source.subdir]
+    if not ours:
+        raise wrong_platform(source, {row.platform for row in document.package})
+    # As `conda-lock install` does. A package has one row for each category that it is in.
+    categories = {"main", "dev"}
+    pins: dict[object, Pin] = {}
+    for row, line in sorted(ours, key=lambda item: item[0].category not in categories):
+        try:
+            pin = _pin(row, source, line)
+        except ValueError as error:
+            raise InputError(source.name, f"the URL of {row.name} is wrong: {error}", line) from None
+        pins.setdefault(pin.key, replace(pin, optional=row.category not in categories))
+    present = sorted({row.category for row, _ in ours})
+    chosen = f", categories {', '.join(c for c in present if c in categories)}" if len(present) > 1 else ""
+    return Lock(
+        sources=(f"{source.name} (conda-lock, {source.subdir}{chosen})",),
+        pins=tuple(pins.values()),
+        conda=Coverage.LOCKED,
+        pip=Coverage.LOCKED if any(pin.manager == "pip" for pin in pins.values()) else Coverage.NOTHING,
+        channels=tuple(c if isinstance(c, str) else c.url for c in document.metadata.channels),
+    )
+
+
+def _pin(row: _Row, source: Source, line: int | None) -> Pin:
+    given = row.hash if isinstance(row.hash, dict) else {}
+    hashes = tuple(f"{kind}:{digest.lower()}" for kind, digest in given.items() if digest not in _NULL)
+    if row.manager == "conda":
+        depends = row.dependencies if isinstance(row.dependencies, dict) else {}
+        pin = pin_from_url(row.url, source.name, line)
+        if (pin.name, pin.version) != (row.name.lower(), row.version):
+            raise ValueError(f"it holds {pin.name} {pin.version}, but the row says {row.name} {row.version}")
+        return replace(pin, hashes=hashes, depends=tuple(f"{name} {spec}".strip() for name, spec in depends.items()))
+    pin = replace(pin_from_requirement(row.url, source.folder), name=row.name, file=source.name, line=line)
+    if pin.is_repository:
+        # For a repository, the sha256 field holds the commit.
+        repository, revision = split_revision(pin.url)
+        return replace(pin, url=f"{repository}@{given.get('sha256') or revision}")
+    from_index = pin.url.startswith("http") and "/packages/" in pin.url
+    return replace(pin, spec=f"=={row.version}", hashes=hashes, url="" if from_index else pin.url)

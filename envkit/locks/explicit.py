@@ -1,0 +1,34 @@
+"""Lists of conda URLs under an @EXPLICIT line."""
+
+from dataclasses import replace
+
+from envkit.locks.conda_spec import pin_from_url, subdir_of
+from envkit.locks.model import Coverage, Lock, Source, unreadable_line
+from envkit.locks.platforms import wrong_platform
+from envkit.locks.requirements import read_lines
+
+_PIP_COMMENT = "# pip "
+
+
+def read_explicit(source: Source) -> Lock:
+    pins, remarks, pip_lines = [], [], []
+    for number, raw in enumerate(source.text.split("\n"), 1):
+        line = raw.strip()
+        if line.startswith(_PIP_COMMENT) and " @ " in line:
+            # conda-lock's way to add PyPI packages.
+            pip_lines.append((number, line.removeprefix(_PIP_COMMENT)))
+        elif line and not line.startswith("#") and line.upper() != "@EXPLICIT":
+            try:
+                pins.append(pin_from_url(line, source.name, number))
+            except ValueError as error:
+                remarks.append(unreadable_line(source.name, number, line, str(error)))
+    subdirs = {subdir_of(pin.url) for pin in pins} - {"noarch", ""}
+    if subdirs and source.subdir not in subdirs:
+        raise wrong_platform(source, subdirs)
+    pip = read_lines(pip_lines, source)
+    return replace(
+        pip,
+        pins=(*pins, *pip.pins),
+        conda=Coverage.WISHES if remarks else Coverage.LOCKED,
+        remarks=(*remarks, *pip.remarks),
+    )

@@ -1,0 +1,142 @@
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+
+from envkit.findings import Finding
+from envkit.names import Manager, normal_name
+
+
+class Coverage(IntEnum):
+    """What a file claims about the packages of one manager."""
+
+    NOTHING = 0
+    WISHES = 1  # Some packages. Others are normal.
+    LISTING = 2  # Nothing but exact pins. Others are worth a warning.
+    LOCKED = 3  # Everything. Others are an error.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pin:
+    manager: Manager
+    # Empty for a path or repository whose file does not say what package it holds.
+    name: str
+    spec: str = ""
+    build: str = ""
+    channel: str = ""
+    url: str = ""
+    # As "sha256:...". All of a conda package's hold together; a PyPI package's are alternatives.
+    hashes: tuple[str, ...] = ()
+    # Match specs for conda, requirements for pip. None when the file does not say.
+    depends: tuple[str, ...] | None = None
+    marker: str = ""
+    extras: tuple[str, ...] = ()
+    editable: bool = False
+    # It limits the version of a package that is there, and does not ask for it.
+    optional: bool = False
+    # It is installed last, against the packages before it.
+    built_last: bool = False
+    options: tuple[str, ...] = ()
+    file: str | None = None
+    line: int | None = None
+
+    @property
+    def key(self) -> tuple[Manager, str]:
+        return self.manager, normal_name(self.manager, self.name) or self.url
+
+    @property
+    def version(self) -> str | None:
+        """The one version that the pin allows, if it is exact."""
+        version = self.spec.removeprefix("==").removeprefix("=")
+        return version if self.spec.startswith("==") and not set(version) & set("*,|") else None
+
+    @property
+    def is_exact(self) -> bool:
+        if self.manager == "conda":
+            return bool(self.version and self.build and "*" not in self.build)
+        return bool(self.version or self.url)
+
+    @property
+    def is_repository(self) -> bool:
+        return self.url.startswith(("git+", "hg+", "svn+", "bzr+"))
+
+    def digest(self, algorithm: str) -> str:
+        return next((h.partition(":")[2] for h in self.hashes if h.startswith(f"{algorithm}:")), "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lock:
+    sources: tuple[str, ...] = ()
+    pins: tuple[Pin, ...] = ()
+    conda: Coverage = Coverage.NOTHING
+    pip: Coverage = Coverage.NOTHING
+    channels: tuple[str, ...] = ()
+    pip_options: tuple[str, ...] = ()
+    # Lines that were not understood, and what the file cannot vouch for.
+    remarks: tuple[Finding, ...] = ()
+
+    @property
+    def obstacles(self) -> list[Pin]:
+        """The pins that `sync` cannot install without solving."""
+        exact = {pin.key for pin in self.pins if pin.is_exact}
+        return [pin for pin in self.pins if not pin.optional and pin.key not in exact]
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.obstacles and not any(remark.rule == "lock-line-unreadable" for remark in self.remarks)
+
+    def coverage(self, manager: Manager) -> Coverage:
+        return self.conda if manager == "conda" else self.pip
+
+    def of(self, manager: Manager) -> list[Pin]:
+        return [pin for pin in self.pins if pin.manager == manager]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A file's text, and what its reader needs to choose among the file's contents."""
+
+    name: str
+    text: str
+    folder: Path
+    subdir: str
+
+
+def merge(locks: Sequence[Lock]) -> Lock:
+    return Lock(
+        sources=tuple(dict.fromkeys(source for lock in locks for source in lock.sources)),
+        pins=tuple(dict.fromkeys(pin for lock in locks for pin in lock.pins)),
+        conda=max((lock.conda for lock in locks), default=Coverage.NOTHING),
+        pip=max((lock.pip for lock in locks), default=Coverage.NOTHING),
+        channels=tuple(dict.fromkeys(channel for lock in locks for channel in lock.channels)),
+        pip_options=tuple(dict.fromkeys(option for lock in locks for option in lock.pip_options)),
+        remarks=tuple(dict.fromkeys(remark for lock in locks for remark in lock.remarks)),
+    )
+
+
+def coverage_of(pins: Iterable[Pin]) -> Coverage:
+    """What a file claims when only its pins can tell."""
+    required = [pin for pin in pins if not pin.optional]
+    if not required:
+        return Coverage.NOTHING
+    if not all(pin.version or pin.url for pin in required):
+        return Coverage.WISHES
+    from_index = [pin for pin in required if not pin.url]
+    return Coverage.LOCKED if from_index and all(pin.hashes for pin in from_index) else Coverage.LISTING
+
+
+def unreadable_line(file: str, line: int | None, text: str, cause: str) -> Finding:
+    return Finding(
+        rule="lock-line-unreadable",
+        severity="warning",
+        subject=f"{file}:{line}" if line else file,
+        message=f"This line was not compared: {cause}.",
+        fix="correct the line, or make it a comment",
+        file=file,
+        line=line,
+        evidence=(text.strip()[:200],),
+    )
+
+
+def cannot_vouch(file: str, message: str) -> Finding:
+    return Finding(rule="lock-partial", severity="note", subject=file, message=message, file=file)

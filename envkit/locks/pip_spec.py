@@ -1,0 +1,118 @@
+"""One PyPI package, from a line of a requirements file, and back."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import parse_qs, unquote
+
+from packaging.markers import Marker
+from packaging.requirements import Requirement
+
+from envkit.locks.model import Pin
+
+_ARCHIVE = re.compile(r"([\w.]+)-(\d[^-]*)-.+\.whl|(.+?)-(\d[\w.!+]*)\.(?:tar\.gz|zip|tar\.bz2)")
+_LOCATION = re.compile(r"[a-z][a-z+]*://|file:|git\+|\.{1,2}(/|$|\[)|[/~]|[\w.-]+/|[\w.+-]+\.(whl|tar\.gz|zip)$")
+_NAMED_LOCATION = re.compile(r"([\w.-]+)\s*(?:\[([^\]]*)\])?\s*@\s*(\S.*)")
+_LONGEST_LINE = 4000
+
+
+def pin_from_requirement(text: str, folder: Path, *, editable: bool = False) -> Pin:
+    """Raises ValueError with the cause."""
+    if len(text) > _LONGEST_LINE or text.count("(") > 100:
+        raise ValueError("it is too long for a requirement")
+    named = None if _LOCATION.match(text) else _NAMED_LOCATION.fullmatch(text)
+    if named or editable or _LOCATION.match(text):
+        location, *marker = re.split(r"\s;\s*|;\s+", named[3] if named else text, maxsplit=1)
+        return _pin_from_location(
+            location.strip(),
+            folder,
+            name=named[1] if named else "",
+            extras=(named[2] or "") if named else "",
+            marker=_marker(marker[0]) if marker else "",
+            editable=editable,
+        )
+    try:
+        requirement = Requirement(text)
+    except ValueError as error:
+        hint = " (pip writes ==, not =)" if re.fullmatch(r"[\w.-]+\s*=\s*\w\S*", text) else ""
+        raise ValueError(f"it is not a requirement: {str(error).splitlines()[0]}{hint}") from None
+    return Pin(
+        manager="pip",
+        name=requirement.name,
+        spec=str(requirement.specifier),
+        marker=str(requirement.marker or ""),
+        extras=tuple(sorted(requirement.extras)),
+    )
+
+
+def _marker(text: str) -> str:
+    try:
+        return str(Marker(text))
+    except ValueError as error:
+        raise ValueError(f"its marker is not valid: {str(error).splitlines()[0]}") from None
+
+
+def _pin_from_location(location: str, folder: Path, *, name: str, extras: str, marker: str, editable: bool) -> Pin:
+    if trailing := re.fullmatch(r"(.*)\[([^\[\]]*)\]", location):
+        location, extras = trailing.groups()
+    url, _, fragment = location.partition("#")
+    fields = {key: values[0] for key, values in parse_qs(fragment).items()}
+    if "://" not in url:
+        url = Path(os.path.abspath(folder / os.path.expanduser(url.removeprefix("file:")))).as_uri()
+    elif url.startswith("git://"):
+        url = f"git+{url}"
+    archive = _ARCHIVE.fullmatch(unquote(url.partition("?")[0].rpartition("/")[2]))
+    # A repository's "archive/v1.0.zip" is no sdist: its name tells nothing.
+    archive_name, version = (archive[1] or archive[3], archive[2] or archive[4]) if archive else ("", "")
+    return Pin(
+        manager="pip",
+        name=name or fields.get("egg", "") or archive_name,
+        spec=f"=={version}" if version else "",
+        url=url + (f"#subdirectory={fields['subdirectory']}" if "subdirectory" in fields else ""),
+        hashes=(f"sha256:{fields['sha256']}",) if "sha256" in fields else (),
+        marker=marker,
+        extras=tuple(extra.strip() for extra in extras.split(",") if extra.strip()),
+        editable=editable,
+    )
+
+
+def local_path(url: str) -> Path | None:
+    return Path(unquote(url.partition("#")[0].removeprefix("file://"))) if url.startswith("file://") else None
+
+
+def split_revision(url: str) -> tuple[str, str]:
+    """A repository URL without its revision, and the revision. An ssh user has an @ too."""
+    match = re.fullmatch(r"(.*?://[^/]*/[^@]*)@(.+)", url.partition("#")[0])
+    return (match[1], match[2]) if match else (url.partition("#")[0], "")
+
+
+def location_key(url: str) -> str:
+    """What stays the same however a path or repository is reached."""
+    if path := local_path(url):
+        return os.path.realpath(path) if "\0" not in str(path) else url
+    address = re.sub(r"^.*?://([^/]*@)?", "", split_revision(url)[0])
+    return address.rstrip("/").removesuffix(".git").lower()
+
+
+def requirement_text(pin: Pin, relative_to: Path | None = None) -> str:
+    """The pin as a line of a requirements file, without its hashes."""
+    extras = f"[{','.join(pin.extras)}]" if pin.extras else ""
+    path = local_path(pin.url)
+    if path and relative_to and path.is_absolute():
+        relative = os.path.relpath(path, relative_to)
+        text = (relative if relative.startswith(".") else f"./{relative}") + extras
+        text = f'"{text}"' if pin.editable and " " in text else text
+    elif pin.editable and pin.is_repository and pin.name:
+        text = f"{pin.url}{'&' if '#' in pin.url else '#'}egg={pin.name}"
+    elif pin.url and (pin.editable or not pin.name):
+        text = pin.url + extras
+    else:
+        text = f"{pin.name}{extras} @ {pin.url}" if pin.url else f"{pin.name}{extras}{pin.spec}"
+    marker = f" ; {pin.marker}" if pin.marker and not pin.editable else ""
+    return " ".join([f"-e {text}" if pin.editable else text + marker, *pin.options])
+
+
+def is_project(pin: Pin) -> bool:
+    """A repository or a folder: pip has no hash for these, and refuses them in hash mode."""
+    path = local_path(pin.url)
+    return pin.editable or pin.is_repository or bool(path and not _ARCHIVE.fullmatch(path.name))

@@ -1,0 +1,47 @@
+"""Which platform a file was made for."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from envkit.errors import InputError
+from envkit.locks.model import Pin, Source
+
+_TELLTALES = {
+    "Windows": {"vc", "ucrt", "vs2015_runtime", "vc14_runtime", "win_inet_pton", "m2w64-gcc-libs"},
+    "macOS": {"appnope", "libcxx", "pyobjc-core"},
+    "linux-64": {"ld_impl_linux-64"},
+    "linux-aarch64": {"ld_impl_linux-aarch64"},
+    "linux-ppc64le": {"ld_impl_linux-ppc64le"},
+}
+
+
+def wrong_platform(source: Source, platforms: Collection[str]) -> InputError:
+    made_for = ", ".join(sorted(platforms)) or "no platform"
+    return InputError(source.name, f"has nothing for this platform, {source.subdir}; it is for {made_for}")
+
+
+def refuse_other_platform(source: Source, pins: Sequence[Pin], prefix: str = "") -> None:
+    """Exports do not state their platform, but their packages give it away."""
+    names = {pin.name for pin in pins if pin.manager == "conda" and pin.spec}
+    platforms = [platform for platform, telltales in _TELLTALES.items() if names & telltales]
+    exported = len(pins) > 1 and all(pin.is_exact for pin in pins)
+    if names & {"libgcc", "libgcc-ng", "_libgcc_mutex"} or not (exported or len(names) > 15):
+        platforms = [platform for platform in platforms if platform != "macOS"]
+    if exported and not platforms and re.match(r"[A-Za-z]:\\", prefix):
+        platforms = ["Windows"]
+    if platforms and source.subdir not in platforms:
+        raise wrong_platform(source, platforms)
+
+
+def selector_holds(selector: str, subdir: str) -> bool:
+    """A selector as conda-lock and micromamba read it, such as `linux64` or `not win`."""
+    system, _, machine = subdir.partition("-")
+    true = {system, system + machine, subdir, "unix", *(("x86", "x86_64") if machine == "64" else (machine,))}
+    known = re.compile(r"(linux|osx|win)-?\w*|unix|x86(_64)?|aarch64|arm64|ppc64le")
+    words = re.findall(r"[\w-]+", selector)
+    if not all(known.fullmatch(word) or word in ("not", "and", "or") for word in words):
+        return True  # An ordinary comment in brackets.
+    return any(
+        all((term.split()[-1] in true) != term.startswith("not ") for term in clause.split(" and ") if term.split())
+        for clause in " ".join(words).split(" or ")
+    )
