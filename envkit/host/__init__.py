@@ -1,0 +1,1 @@
+"""The machine: driver, GPUs, toolchain and limits."""

@@ -1,0 +1,1 @@
+"""Running the environment: probes in the target's Python, judged from outside."""

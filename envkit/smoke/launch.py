@@ -1,0 +1,66 @@
+"""The command line and the variables of one probe."""
+
+import re
+import shutil
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from envkit.smoke.catalogue import Launch
+
+PROBE_FOLDER = Path(__file__).parent / "probes"
+# A probe is a job of its own on this node, whatever job or step envkit itself runs in.
+_OUTER_JOB = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?(RANK|WORLD_SIZE)$|LOCAL_SIZE$|MASTER_(ADDR|PORT)$|TORCHELASTIC_|PET_"
+    r"|SLURM_|PBS_|LSB_|PE_HOSTFILE$|PMI_|PMIX_(?!MCA_|PREFIX|INSTALL_PREFIX)|OMPI_(?!MCA_|PREFIX)"
+    r"|OMPI_MCA_(ess|orte_(ess|hnp|local|launch|precond|app|num|top|job|tmp)|pmix$|initial_wdir|num_procs)"
+    r"|PRTE_LAUNCHED|HYDRA_|MPI_LOCAL"
+)
+# As variables, these are harmless to an mpirun of another family.
+_OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("", 0))
+        return int(listener.getsockname()[1])
+
+
+def probe_variables(activated: Mapping[str, str], scratch: Path) -> dict[str, str]:
+    return {
+        "OMP_NUM_THREADS": "1",
+        **_OPEN_MPI,
+        **{name: value for name, value in activated.items() if not _OUTER_JOB.match(name)},
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONFAULTHANDLER": "1",
+        "PYTHONUNBUFFERED": "1",
+        # The probes import each other from their own folder.
+        "PYTHONSAFEPATH": "",
+        # A cached build would prove nothing about the compiler.
+        "TORCH_EXTENSIONS_DIR": str(scratch / "extensions"),
+        "TRITON_CACHE_DIR": str(scratch / "triton"),
+    }
+
+
+def find_mpirun(variables: Mapping[str, str]) -> str | None:
+    path = variables.get("PATH")
+    return shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
+
+
+def probe_command(
+    python: Path, script: str, checks: Sequence[str], launch: Launch, ranks: int, variables: Mapping[str, str]
+) -> list[str]:
+    arguments = [str(PROBE_FOLDER / script), *checks]
+    if launch == "torchrun":
+        options = [f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+        return [str(python), "-m", "torch.distributed.run", "--max_restarts=0", *options, *arguments]
+    if launch == "mpirun":
+        return [find_mpirun(variables) or "mpirun", "-n", str(ranks), str(python), *arguments]
+    return [str(python), *arguments]

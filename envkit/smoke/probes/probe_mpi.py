@@ -1,0 +1,24 @@
+"""mpi4py, alone or under a launcher."""
+
+from __future__ import annotations
+
+from array import array
+
+from probekit import Wrong, expect_world, main, need
+
+
+def check_world() -> str:
+    mpi = need("mpi4py.MPI")
+    world = mpi.COMM_WORLD
+    expect_world(world.size)
+    total = array("q", [0])
+    world.Allreduce(array("q", [world.rank + 1]), total, op=mpi.SUM)
+    expected = world.size * (world.size + 1) // 2
+    if total[0] != expected:
+        raise Wrong(f"MPI's all-reduce gave {total[0]}, not {expected}")
+    vendor, version = mpi.get_vendor()
+    return f"{world.size} ranks" if world.size > 1 else f"{vendor} {'.'.join(map(str, version))}"
+
+
+if __name__ == "__main__":
+    main({"mpi.alone": check_world, "mpi.mpirun": check_world})
