@@ -1,0 +1,1 @@
+"""Making locks, and making environments from them."""

@@ -1,0 +1,64 @@
+"""Reports go to standard output; progress and errors go to standard error."""
+
+import contextlib
+import os
+import shutil
+import sys
+from typing import NoReturn
+
+import typer
+
+from envkit.cli.options import Format
+from envkit.findings import Report
+from envkit.redact import Redactor
+from envkit.report.plain import printable
+
+_WIDEST = 110
+
+
+def progress(message: str) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        sys.stderr.write(printable(Redactor()(message)) + "\n")
+
+
+def complain(message: str) -> None:
+    progress(f"envkit: {message}")
+
+
+def write(text: str) -> None:
+    try:
+        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has seen enough. The exit status still tells the verdict.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def say(message: str) -> None:
+    write(printable(Redactor()(message)) + "\n")
+
+
+def finish(report: Report, output_format: Format) -> NoReturn:
+    if output_format is Format.json:
+        from envkit.report.as_json import render_json
+
+        write(render_json(report))
+    else:
+        write(_as_text(report))
+    raise typer.Exit(0 if report.ok else 1)
+
+
+def _as_text(report: Report) -> str:
+    from envkit.report.as_text import render_text
+
+    lines = render_text(report, min(shutil.get_terminal_size((_WIDEST, 24)).columns, _WIDEST))
+    if not sys.stdout.isatty() or os.environ.get("NO_COLOR"):
+        return "".join("".join(text for text, _ in line) + "\n" for line in lines)
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(soft_wrap=True)
+    with console.capture() as capture:
+        for line in lines:
+            console.print(Text.assemble(*line))
+    return capture.get()

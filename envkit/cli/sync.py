@@ -1,0 +1,55 @@
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from envkit.cli import options
+from envkit.cli.output import progress, say
+from envkit.errors import EnvkitError
+
+
+def sync(
+    locks: options.Locks = None,
+    stack: options.Stack = None,
+    prefix: options.Prefix = None,
+    name: options.Name = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Change an existing environment without asking.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and change nothing.")] = False,
+) -> None:
+    """Make an environment equal to a lock: create it, or repair only what differs. Needs no conda.
+
+    Example: envkit sync --stack cuda12 --prefix ~/envs/train
+    """
+    from envkit.build.sync import ACTIVATION_SCRIPT, Sync
+    from envkit.installed.target import choose_target
+    from envkit.locks.choosing import choose_lock
+
+    target = choose_target(prefix, name)
+    lock = choose_lock(locks or (), stack, target.state_folder)
+    work = Sync(target=target, lock=lock, progress=progress)
+    plan, existed = work.plan(), target.exists
+    say("\n".join([f"environment  {target.prefix}", *(f"against      {source}" for source in lock.sources)]))
+    if plan and (existed or dry_run):
+        say("\n".join(["", *plan.describe(), ""]))
+    if dry_run:
+        say("Nothing was changed." if plan else "Nothing to do.")
+        return
+    if plan and existed and not yes and not _agreed():
+        raise EnvkitError("nothing was changed. Give --yes to go ahead without being asked")
+    if plan:
+        work.apply(plan)
+    else:
+        work.record()
+    if left := work.plan():
+        say("\n".join(["The environment still differs from the lock:", *left.describe()]))
+        raise typer.Exit(1)
+    script = target.prefix / (ACTIVATION_SCRIPT if target.is_conda else "bin/activate")
+    done = f"Done. To activate it: source {shlex.quote(str(script))}"
+    say(done if plan else "Nothing to do: the environment is equal to the lock.")
+
+
+def _agreed() -> bool:
+    sys.stderr.write("Go ahead? [y/N] ")
+    sys.stderr.flush()
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
