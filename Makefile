@@ -1,0 +1,49 @@
+# Every target sets up what it needs. `make help` lists them.
+STACK ?= cuda12
+PREFIX ?= .stacks/$(STACK)
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+
+.DEFAULT_GOAL := help
+.PHONY: help verify test test-stacks test-gpu lint lock lock-dev clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+$(VENV)/ready: requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+verify: $(VENV)/ready ## Build a stack from its lock and verify it (STACK=cuda12, cuda13 or cpu)
+	$(BIN)/envkit sync --stack $(STACK) --prefix $(PREFIX) --yes
+	$(BIN)/envkit verify --stack $(STACK) --prefix $(PREFIX)
+
+test: $(VENV)/ready ## Run the tests that need no GPU, among them a real build of the cpu stack
+	$(PYTEST) -m 'not (gpu or stacks or containers)'
+
+test-stacks: $(VENV)/ready ## Build every stack, also with conda and conda-lock, and compile the ops
+	$(PYTEST) -m stacks
+
+test-gpu: $(VENV)/ready ## Run the GPU tests against ENVKIT_TEST_PYTHON, any Python that has torch
+	$(PYTEST) -m gpu tests/gpu
+
+lint: $(VENV)/ready ## Run ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lock: $(VENV)/ready ## Lock the three stacks again (UPGRADE=--upgrade releases the pins)
+	$(BIN)/envkit lock stacks/cuda12 --output . $(UPGRADE)
+	$(BIN)/envkit lock stacks/cuda13 $(UPGRADE)
+	$(BIN)/envkit lock stacks/cpu $(UPGRADE)
+
+lock-dev: ## Pin the development requirements again
+	$(BIN)/uv pip compile --quiet --system-certs --universal --python-version 3.10 --no-header --no-annotate \
+		--extra lock pyproject.toml requirements-dev.in --output-file requirements-dev.txt
+
+clean: ## Delete the built stacks, images and tools
+	rm -rf .stacks $(VENV) dist *.sif

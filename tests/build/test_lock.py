@@ -1,0 +1,146 @@
+"""`envkit lock`, with the real solvers."""
+
+import shutil
+import tarfile
+
+import pytest
+
+from envkit.locks import stacks
+from envkit.locks.reading import read_lock
+from tests.support import envkit, envkit_json, succeed, write
+
+pytestmark = pytest.mark.usefixtures("big")
+SMALL = "channels: [conda-forge]\ndependencies:\n- python=3.11\n"
+
+
+def lock(folder, *options, **more):
+    run = envkit("lock", *options, cwd=folder, **more)
+    assert run.status == 0, run.err
+    return {pin.name: pin.version for name in stacks.GENERATED[::2] for pin in read_lock(folder / name).pins}
+
+
+@pytest.mark.parametrize("stack", ["cuda12", "cuda13", "cpu"])
+def test_our_stacks_agree_with_their_specs_and_take_each_library_from_one_source(stack):
+    folder = stacks.lock_folder(stack)
+    assert envkit_json("lock", stacks.spec_folder(stack), "-o", folder, "--check").findings == []
+    pins = read_lock(folder / stacks.CONDA_LOCK).pins + read_lock(folder / stacks.REQUIREMENTS).pins
+    names = [pin.name for pin in pins]
+    assert len(names) == len(set(names))
+    assert all(pin.hashes and pin.url.startswith("${" if pin.manager == "conda" else "") for pin in pins)
+    assert [name for name in names if name in ("openmpi", "mpich", "impi_rt")] == ["openmpi"]
+    assert sum("nccl" in name for name in names) == (stack != "cpu")
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "stale"),
+    [
+        ("environment.in.yml", "- libaio", "- libaio  # a comment", False),
+        ("environment.in.yml", "- libaio", "- libaio\n  - zlib", True),
+        ("requirements.in", "0.20.3", "0.20.2", True),
+        ("requirements.txt", "einops==", "einops==1", True),
+        ("environment.yml", "- zstd=", "- zstd=1", True),
+        ("environment.yml", "- pip:\n  - -r requirements.txt\n", "", True),
+    ],
+)
+def test_check_notices_an_edit(tmp_path, file, old, new, stale):
+    assert envkit("lock", "--from", "cpu", cwd=tmp_path).status == 0
+    assert old in (tmp_path / file).read_text()
+    write(tmp_path / file, (tmp_path / file).read_text().replace(old, new))
+    run = envkit_json("lock", "--check", cwd=tmp_path)
+    assert (run.status, run.problems) == ((1, [("lock-stale", ".")]) if stale else (0, []))
+
+
+def test_the_users_own_files_are_never_replaced(tmp_path):
+    write(tmp_path / "environment.yml", SMALL)
+    for arguments in ([], ["environment.yml"], ["--from", "cpu"]):
+        assert envkit("lock", *arguments, cwd=tmp_path).status == 2
+    assert [path.read_text() for path in tmp_path.iterdir()] == [SMALL]
+
+
+def test_pins_stay_until_they_are_upgraded(tmp_path):
+    write(tmp_path / "environment.in.yml", SMALL + "- zlib=1.2.13\n- idna=3.4\n- six\n")
+    write(tmp_path / "requirements.in", "requests\ncertifi==2024.2.2\n")
+    # With no solver on PATH, as on a login node with no conda.
+    first = lock(tmp_path, env={"PATH": "/usr/bin:/bin"})
+    assert "idna" not in (tmp_path / "requirements.txt").read_text()
+
+    write(tmp_path / "environment.in.yml", SMALL + "- zlib\n- idna\n")
+    write(tmp_path / "requirements.in", "requests\n")
+    second = lock(tmp_path)
+    assert second == {name: version for name, version in first.items() if name != "six"}
+
+    third = lock(tmp_path, "--upgrade", "idna", "--upgrade", "certifi")
+    assert {name for name in second if third[name] != second[name]} == {"idna", "certifi"}
+    assert lock(tmp_path, "--upgrade")["zlib"] != "1.2.13"
+
+
+@pytest.mark.parametrize(
+    ("conda", "pip", "named"),
+    [
+        ("- openmpi=5\n- mpich\n", "", ["openmpi", "mpich"]),
+        ("- no-such-package-here\n", "", ["no-such-package-here"]),
+        ("- idna=3.4\n", "idna>=3.7", ["idna==3.4 (from conda)", "idna>=3.7"]),
+        ("- ninja\n", "ninja", ["would overwrite bin/ninja"]),
+    ],
+)
+def test_a_conflict_names_the_packages(tmp_path, conda, pip, named):
+    write(tmp_path / "environment.in.yml", SMALL + conda)
+    write(tmp_path / "requirements.in", pip)
+    run = envkit("lock", cwd=tmp_path)
+    assert run.status == 2
+    assert all(name in run.err.partition("envkit: ")[2] for name in named), run.err
+    assert not (tmp_path / "conda-lock.yml").exists()
+
+
+def project(folder, name, requires=()):
+    write(folder / f"{name}/__init__.py", "")
+    write(
+        folder / "pyproject.toml",
+        '[build-system]\nrequires = ["hatchling"]\nbuild-backend = "hatchling.build"\n'
+        f'[project]\nname = "{name}"\nversion = "1"\ndependencies = {list(requires)}\n',
+    )
+
+
+def test_a_real_project_on_top_of_our_stack(tmp_path, big):
+    """One conda and one PyPI package, the user's own code, a git pin, and a package that imports torch to build."""
+    work, repository, kernels = tmp_path / "work", tmp_path / "repository", tmp_path / "fastkernels-1.0"
+    project(work, "mine", ["tabulate"])
+    project(repository, "theirs")
+    identity = ["-c", "user.name=test", "-c", "user.email=test@host.example"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "start"]):
+        succeed("git", *command, cwd=repository)
+    write(
+        kernels / "setup.py",
+        "import torch, setuptools\nopen('fastkernels.py', 'w').write(f'TORCH = \"{torch.__version__}\"')\n"
+        "setuptools.setup(name='fastkernels', version='1.0', py_modules=['fastkernels'], install_requires=['torch'])\n",
+    )
+    (tmp_path / "links").mkdir()
+    with tarfile.open(tmp_path / "links/fastkernels-1.0.tar.gz", "w:gz") as archive:
+        archive.add(kernels, kernels.name)
+
+    assert envkit("lock", "--from", "cpu", cwd=work).status == 0
+    before = {pin.name: pin.version for name in stacks.GENERATED[::2] for pin in read_lock(work / name).pins}
+    with open(work / "environment.in.yml", "a") as spec:
+        spec.write("  - six\n")
+    with open(work / "requirements.in", "a") as spec:
+        spec.write(f"toolz\n-e .\ntheirs @ git+{repository.as_uri()}\n-f {tmp_path / 'links'}\nfastkernels\n")
+    after = lock(work)
+    assert before.items() <= after.items()
+    assert {"six", "toolz", "tabulate", "hatchling"} <= after.keys()
+    last = (work / "requirements-source.txt").read_text()
+    assert all(
+        text in last for text in ("-e .", "fastkernels==1.0", succeed("git", "rev-parse", "HEAD", cwd=repository))
+    )
+    assert envkit("lock", "--check", cwd=work).status == 0
+
+    prefix = big / "project"
+    synced = envkit("sync", "-p", prefix, cwd=work)
+    assert synced.status == 0, synced.err
+    assert "unpinned" not in synced.err
+    verified = envkit_json("verify", "-p", prefix, cwd=work)
+    assert (verified.status, verified.problems) == (0, [])
+    script = "import six, toolz, theirs, mine, fastkernels as f, torch\n"
+    script += "print(mine.__file__, f.TORCH == torch.__version__)"
+    assert succeed(prefix / "bin/python", "-c", script) == f"{work}/mine/__init__.py True\n"
+    assert "Nothing to do" in envkit("sync", "-p", prefix).out
+    shutil.rmtree(prefix)

@@ -1,0 +1,76 @@
+import os
+import shutil
+import sys
+
+import pytest
+from hypothesis import settings
+
+from tests.fakes import Records
+from tests.support import envkit, succeed
+
+settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def big(tmp_path_factory):
+    """A folder for gigabytes. Unlike pytest's own, it is deleted at once."""
+    folder = tmp_path_factory.mktemp("big")
+    os.environ.setdefault("ENVKIT_CACHE_DIR", str(folder / "cache"))
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def cpu_stack(big):
+    """The real cpu stack. Tests must leave it as it is."""
+    prefix = big / "cpu"
+    run = envkit("sync", "--stack", "cpu", "--prefix", prefix)
+    assert run.status == 0, run.err
+    succeed("cp", "-al", prefix, big / "pristine")
+    return prefix
+
+
+@pytest.fixture
+def breakable(cpu_stack, big):
+    """The real cpu stack, put back after the test. Replace files; never edit them in place."""
+    yield cpu_stack
+    succeed("rm", "-rf", cpu_stack)
+    succeed("cp", "-al", big / "pristine", cpu_stack)
+
+
+@pytest.fixture(scope="session")
+def make_conda_env(big):
+    """Solve and install from conda-forge, without envkit's own installer."""
+    script = (
+        "import asyncio, os, sys, rattler\n"
+        "prefix, channel, cache, *specs = sys.argv[1:]\n"
+        "async def main():\n"
+        "    gateway = rattler.Gateway(cache_dir=cache + '/repodata')\n"
+        "    virtual = rattler.VirtualPackage.detect()\n"
+        "    records = await rattler.solve([channel], specs, gateway=gateway, virtual_packages=virtual)\n"
+        "    await rattler.install(records, prefix, cache_dir=cache, show_progress=False)\n"
+        "asyncio.run(main())\n"
+    )
+
+    def make(name, *specs):
+        from envkit.conda_settings import channel_url
+
+        if not (big / name).exists():
+            succeed(sys.executable, "-c", script, big / name, channel_url("conda-forge"), big / "rattler", *specs)
+        return big / name
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def conda_tools(make_conda_env, big):
+    """The folder of the real conda and micromamba."""
+    os.environ["CONDA_PKGS_DIRS"] = str(big / "pkgs")
+    os.environ["CONDA_REGISTER_ENVS"] = "false"
+    return make_conda_env("conda-tools", "conda", "micromamba", "python 3.12.*") / "bin"
+
+
+@pytest.fixture
+def records(tmp_path):
+    return Records(tmp_path / "env")
