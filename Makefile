@@ -2,12 +2,14 @@
 STACK ?= cuda12
 PREFIX ?= .stacks/$(STACK)
 PYTHON ?= python3
+DOCKER ?= docker
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
+LOCK_FOLDER := $(if $(filter cuda12,$(STACK)),.,$(if $(filter cuda13 cpu,$(STACK)),stacks/$(STACK),$(STACK)))
 
 .DEFAULT_GOAL := help
-.PHONY: help verify test test-stacks test-gpu lint lock lock-dev clean
+.PHONY: help verify test test-stacks test-gpu test-containers docker-image apptainer-image lint lock lock-dev clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -31,6 +33,17 @@ test-stacks: $(VENV)/ready ## Build every stack, also with conda and conda-lock,
 test-gpu: $(VENV)/ready ## Run the GPU tests against ENVKIT_TEST_PYTHON, any Python that has torch
 	$(PYTEST) -m gpu tests/gpu
 
+test-containers: $(VENV)/ready ## Build both images with buildah and Apptainer, and test them (Debian, as root)
+	.ci/need buildah podman runc mmdebstrap uidmap
+	ENVKIT_TEST_STACK=$(if $(filter file,$(origin STACK)),cpu,$(STACK)) $(PYTEST) -m containers
+
+docker-image: ## Build the Docker image envkit:STACK (BUILD_ARGS passes more options)
+	$(DOCKER) build -f docker/Dockerfile -t envkit:$(notdir $(STACK)) --build-arg STACK=$(STACK) \
+		--build-arg LOCK_SHA256=$$(sh docker/lock-hash.sh $(LOCK_FOLDER)) $(BUILD_ARGS) .
+
+apptainer-image: ## Build the Apptainer image envkit.sif (BUILD_ARGS passes more options)
+	apptainer build --force --build-arg STACK=$(STACK) $(BUILD_ARGS) envkit.sif apptainer/envkit.def
+
 lint: $(VENV)/ready ## Run ruff and mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -40,10 +53,13 @@ lock: $(VENV)/ready ## Lock the three stacks again (UPGRADE=--upgrade releases t
 	$(BIN)/envkit lock stacks/cuda12 --output . $(UPGRADE)
 	$(BIN)/envkit lock stacks/cuda13 $(UPGRADE)
 	$(BIN)/envkit lock stacks/cpu $(UPGRADE)
+	sed -i -E "s/:-[0-9a-f]{64}/:-$$(sh docker/lock-hash.sh .)/" docker/Dockerfile
 
-lock-dev: ## Pin the development requirements again
+lock-dev: ## Pin the development requirements, and those of envkit in the images, again
 	$(BIN)/uv pip compile --quiet --system-certs --universal --python-version 3.10 --no-header --no-annotate \
 		--extra lock pyproject.toml requirements-dev.in --output-file requirements-dev.txt
+	$(BIN)/uv pip compile --quiet --system-certs --python-platform linux --python-version 3.10 --no-header --no-annotate \
+		--generate-hashes --constraint requirements-dev.txt pyproject.toml --output-file docker/requirements.txt
 
 clean: ## Delete the built stacks, images and tools
 	rm -rf .stacks $(VENV) dist *.sif

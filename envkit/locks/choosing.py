@@ -24,6 +24,8 @@ def strongest_set(folder: Path) -> list[Path]:
 def choose_lock(given: Sequence[str | Path], stack: str | None, recorded_in: Path) -> Lock:
     """The files given, merged; else the strongest set in this folder; else the one that sync recorded."""
     paths = strongest_set(stacks.lock_folder(stack)) if stack else []
+    # An image is compared with its own lock, whichever folder it is run from.
+    given = given or ([] if stack else list(filter(None, [os.environ.get("ENVKIT_LOCK")])))
     for path in map(Path, given):
         inside = strongest_set(path) if os.path.isdir(path) else [path]
         if not inside:
