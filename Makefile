@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest
 LOCK_FOLDER := $(if $(filter cuda12,$(STACK)),.,$(if $(filter cuda13 cpu,$(STACK)),stacks/$(STACK),$(STACK)))
 
 .DEFAULT_GOAL := help
-.PHONY: help verify test test-stacks test-gpu test-containers docker-image apptainer-image lint lock lock-dev clean
+.PHONY: help verify test test-stacks test-gpu test-containers docker-image apptainer-image lint docs benchmark lock lock-dev clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -48,6 +48,12 @@ lint: $(VENV)/ready ## Run ruff and mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/ready ## Generate the manual's page of rules
+	$(BIN)/python -c 'from envkit.findings.catalogue import reference; print(reference(), end="")' >docs/rules.md
+
+benchmark: $(VENV)/ready ## Run the benchmarks; each prints its table
+	for name in benchmarks/[a-z]*.py; do $(BIN)/python -m benchmarks.$$(basename $$name .py) || exit; done
 
 lock: $(VENV)/ready ## Lock the three stacks again (UPGRADE=--upgrade releases the pins)
 	$(BIN)/envkit lock stacks/cuda12 --output . $(UPGRADE)

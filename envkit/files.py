@@ -36,12 +36,7 @@ def read_text(path: Path) -> str:
 
 def read_small(path: str | Path) -> str:
     """One of an environment's or the kernel's own files. Empty when it cannot be read."""
-    try:
-        # Non-blocking, because a pipe may sit where a file belongs.
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as stream:
-            return (stream.read(MAX_INPUT_BYTES) or b"").decode(errors="replace")
-    except (OSError, ValueError):
-        return ""
+    return read_head(path, MAX_INPUT_BYTES).decode(errors="replace")
 
 
 def list_folder(path: str | Path) -> list[str]:
@@ -68,3 +63,15 @@ def write_atomically(path: Path, text: str) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(path, f"cannot be written: {error.strerror}") from None
+
+
+def read_head(path: str | Path, size: int) -> bytes:
+    """The first bytes of a file. Empty when it cannot be read."""
+    try:
+        # Non-blocking, because a pipe may sit where a file belongs.
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as stream:
+            # Asking for the limit outright would allocate all of it.
+            whole = 0 < os.fstat(stream.fileno()).st_size <= size
+            return stream.read(-1 if whole else min(size, 2**20)) or b""
+    except (OSError, ValueError):
+        return b""

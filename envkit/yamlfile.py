@@ -16,6 +16,10 @@ class Text(str):
     line: int
 
 
+for _dumper in (yaml.SafeDumper, yaml.CSafeDumper):
+    _dumper.add_representer(Text, lambda dumper, text: dumper.represent_str(str(text)))
+
+
 def line_of(value: object) -> int | None:
     return value.line if isinstance(value, Text) else None
 

@@ -1,12 +1,11 @@
 import os
 import shutil
-import sys
 
 import pytest
 from hypothesis import settings
 
-from tests.fakes import Records
-from tests.support import envkit, succeed
+from tests.fakes import Records, solve_and_install
+from tests.support import envkit, restore, succeed
 
 settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -35,32 +34,12 @@ def cpu_stack(big):
 def breakable(cpu_stack, big):
     """The real cpu stack, put back after the test. Replace files; never edit them in place."""
     yield cpu_stack
-    succeed("rm", "-rf", cpu_stack)
-    succeed("cp", "-al", big / "pristine", cpu_stack)
+    restore(big / "pristine", cpu_stack)
 
 
 @pytest.fixture(scope="session")
 def make_conda_env(big):
-    """Solve and install from conda-forge, without envkit's own installer."""
-    script = (
-        "import asyncio, os, sys, rattler\n"
-        "prefix, channel, cache, *specs = sys.argv[1:]\n"
-        "async def main():\n"
-        "    gateway = rattler.Gateway(cache_dir=cache + '/repodata')\n"
-        "    virtual = rattler.VirtualPackage.detect()\n"
-        "    records = await rattler.solve([channel], specs, gateway=gateway, virtual_packages=virtual)\n"
-        "    await rattler.install(records, prefix, cache_dir=cache, show_progress=False)\n"
-        "asyncio.run(main())\n"
-    )
-
-    def make(name, *specs):
-        from envkit.conda_settings import channel_url
-
-        if not (big / name).exists():
-            succeed(sys.executable, "-c", script, big / name, channel_url("conda-forge"), big / "rattler", *specs)
-        return big / name
-
-    return make
+    return lambda name, *specs: solve_and_install(big / name, big / "rattler", *specs)
 
 
 @pytest.fixture(scope="session")

@@ -4,10 +4,12 @@ import base64
 import hashlib
 import io
 import json
+import subprocess
 import sys
 import tarfile
 import zipfile
 
+from envkit.conda_settings import channel_url
 from envkit.names import host_subdir
 from tests.support import succeed, write
 
@@ -76,6 +78,32 @@ def make_conda_archive(channel, name, version, files=None, depends=(), build="0"
 
 def explicit_list(path, *lines):
     return write(path, "\n".join(["@EXPLICIT", *lines, ""]))
+
+
+_SOLVE_AND_INSTALL = """
+import asyncio, sys, rattler
+prefix, channel, cache, *specs = sys.argv[1:]
+async def main():
+    gateway = rattler.Gateway(cache_dir=cache + "/repodata")
+    records = await rattler.solve([channel], specs, gateway=gateway, virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, prefix, cache_dir=cache, show_progress=False)
+asyncio.run(main())
+"""
+
+
+def solve_and_install(prefix, cache, *specs):
+    """A real environment from conda-forge, made without envkit's own installer."""
+    if not prefix.exists():
+        succeed(sys.executable, "-c", _SOLVE_AND_INSTALL, prefix, channel_url("conda-forge"), cache, *specs)
+    return prefix
+
+
+def compile_library(path, source, *options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    command = ["gcc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-Wl,--no-as-needed", "-o", path]
+    subprocess.run([*command, "-x", "c", "-", "-x", "none", *options], input=source, text=True, check=True, timeout=60)
+    return path
 
 
 def make_venv(prefix, python=sys.executable, pip=False):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ def clean_variables(**changes):
 
 
 def envkit_command(*arguments):
-    return [sys.executable, str(ROOT / "tests/run_envkit.py"), *map(str, arguments)]
+    return [sys.executable, "-E", str(ROOT / "tests/run_envkit.py"), *map(str, arguments)]
 
 
 def envkit(*arguments, env=None, cwd="/", stdin="", timeout=3000):
@@ -87,6 +88,27 @@ def write(path, text, mode=None):
     if mode:
         path.chmod(mode)
     return path
+
+
+def restore(pristine, folder):
+    """Make a folder equal to its hard-linked copy again, touching only what differs."""
+    os.makedirs(folder, exist_ok=True)
+    os.chmod(folder, 0o755)
+    wanted, present = ({entry.name: entry for entry in os.scandir(side)} for side in (pristine, folder))
+    for name, entry in present.items():
+        original = wanted.get(name)
+        if entry.is_dir(follow_symlinks=False):
+            if not (original and original.is_dir(follow_symlinks=False)):
+                shutil.rmtree(entry)
+        elif original and original.inode() == entry.inode():
+            del wanted[name]
+        else:
+            os.unlink(entry)
+    for name, entry in wanted.items():
+        if entry.is_dir(follow_symlinks=False):
+            restore(entry.path, f"{folder}/{name}")
+        else:
+            os.link(entry, f"{folder}/{name}", follow_symlinks=False)
 
 
 def sabotage(folder, module, code):

@@ -130,8 +130,10 @@ class PipSolver:
         failed = _BUILD_FAILED.search(outcome.output)
         pin = pin_from_requirement(failed[1], self.scratch) if failed else None
         if pin is None or "torch" not in outcome.output or pin.key in {other.key for other in tried}:
-            text = re.sub(r" ?@ file://\S+?-(\d[^-\s]*)-py3-none-any.whl", r"==\1 (from conda)", outcome.output.strip())
-            raise EnvkitError("\n  ".join(["PyPI's packages cannot be solved:", *process.last_lines(text, 30)]))
+            words = {pypi_name(word) for word in re.findall(r"\w[\w.-]*", outcome.output)}
+            involved = [p.label for p in read_inventory(self.base).distributions if p.key[1] in words]
+            note = [f"conda provides {', '.join(involved)}; change that in the conda spec."] if involved else []
+            raise EnvkitError("\n  ".join(["PyPI's packages cannot be solved:", *outcome.tail(30), *note]))
         self.progress(
             f"{failed and failed[1]} is built against the stack, so torch is being installed to ask what it needs"
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from envkit.checks.comparison import applicable_pins, compare, overwritten
 from envkit.installed.contents import promised_files
-from envkit.installed.model import BrokenRecord, Inventory, Package
+from envkit.installed.model import Inventory, Package
 from envkit.locks.model import Lock, Pin
 from envkit.names import numbers
 
@@ -16,10 +16,11 @@ Key = tuple[str, str]
 class Plan:
     install: tuple[Pin, ...] = ()
     remove: tuple[Package, ...] = ()
-    clear: tuple[BrokenRecord, ...] = ()
+    # Paths in the prefix that no package owns and that do harm. They are moved, not deleted.
+    set_aside: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.install or self.remove or self.clear)
+        return bool(self.install or self.remove or self.set_aside)
 
     def describe(self) -> list[str]:
         leaving = {package.key: package for package in self.remove}
@@ -31,7 +32,7 @@ class Plan:
             verb = "install" if not old else "reinstall" if was == new else "change"
             lines.append(f"{verb:<10}{pin.manager:<6}{pin.name} {f'{was} -> ' * (verb == 'change')}{new}")
         lines += [f"{'remove':<10}{package.manager:<6}{package.label}" for package in leaving.values()]
-        return lines + [f"{'clear':<10}{broken.manager:<6}{broken.record}" for broken in self.clear]
+        return lines + [f"{'set aside':<10}{path}" for path in self.set_aside]
 
 
 def wanted_pins(lock: Lock, python: str) -> dict[Key, Pin]:
@@ -41,7 +42,7 @@ def wanted_pins(lock: Lock, python: str) -> dict[Key, Pin]:
     return {pin.key: pin for pin in sorted(exact, key=lambda pin: (bool(pin.hashes), bool(pin.url)))}
 
 
-def make_plan(lock: Lock, inventory: Inventory, damaged: Collection[Key] = ()) -> Plan:
+def make_plan(lock: Lock, inventory: Inventory, damaged: Collection[Key], strays: Collection[str]) -> Plan:
     wanted = wanted_pins(lock, inventory.python)
     own = [package for package in (*inventory.conda, *inventory.pip) if package.record]
     redo: set[Key] = set(damaged)
@@ -58,18 +59,24 @@ def make_plan(lock: Lock, inventory: Inventory, damaged: Collection[Key] = ()) -
         elif package:
             drop.add(("conda", package.owner) if package.owner and difference.kind == "manager" else package.key)
     for conda, pip in overwritten(inventory):
-        if conda.key in wanted and pip.key not in wanted and not pip.editable:
+        if pip.key in wanted or pip.editable:
+            # conda's files are gone for a reason, and putting them back would break pip's copy.
+            redo.discard(conda.key)
+        elif conda.key in wanted:
             redo.add(conda.key)
             drop.add(pip.key)
     python = wanted.get(("conda", "python"))
     if python and inventory.python and numbers(python.version or "")[:2] != numbers(inventory.python)[:2]:
         # Everything in site-packages moves.
         redo |= {key for key in wanted if key[0] == "pip" or key[1] in inventory.provided}
+    # A stray record beside conda's own: both go, and conda's comes back.
+    drop |= {key for key in damaged if any(d.key == key and d.owner for d in inventory.distributions)}
     redo &= wanted.keys()
     redo |= _sharing_files(own, redo | drop, inventory) & wanted.keys()
     return Plan(
         install=tuple(pin for key, pin in sorted(wanted.items()) if key in redo),
         remove=tuple(package for package in own if package.key in redo | drop),
+        set_aside=tuple(sorted(set(strays))),
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -20,6 +21,9 @@ def remove_paths(prefix: Path, files: Iterable[str], records: Iterable[str]) -> 
         f for f in by_folder if is_inside(os.path.realpath(f), root) and not any(is_inside(f, r) for r in records)
     ]
     for folder in folders:
+        with contextlib.suppress(OSError):
+            if not os.access(folder, os.W_OK | os.X_OK) or os.stat(folder).st_mode & 0o700 != 0o700:
+                os.chmod(folder, os.stat(folder).st_mode | 0o700)
         sources = {name.removesuffix(".py") for name in by_folder[folder] if name.endswith(".py")}
         cached = [] if os.path.islink(f"{folder}/__pycache__") else list_folder(f"{folder}/__pycache__")
         bytecode = [f"__pycache__/{name}" for name in cached if name.partition(".")[0] in sources]
@@ -36,6 +40,15 @@ def remove_paths(prefix: Path, files: Iterable[str], records: Iterable[str]) -> 
         _remove_if_empty(f"{folder}/__pycache__")
         while folder != str(prefix) and is_inside(folder, prefix) and _remove_if_empty(folder):
             folder = os.path.dirname(folder)
+
+
+def set_aside(prefix: Path, paths: Iterable[str], state_folder: Path) -> Path:
+    """Move strays out of the way. They may be somebody's work."""
+    destination = Path(tempfile.mkdtemp(dir=state_folder, prefix="set-aside-"))
+    for path in paths:
+        if os.path.lexists(path) and is_inside(os.path.realpath(os.path.dirname(path)), os.path.realpath(prefix)):
+            os.renames(path, destination / os.path.relpath(path, prefix))
+    return destination
 
 
 def _remove_file(path: str) -> None:

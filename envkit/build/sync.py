@@ -4,7 +4,6 @@ import contextlib
 import errno
 import fcntl
 import os
-import platform
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +12,14 @@ from pathlib import Path
 
 from envkit import process
 from envkit.build.plan import Plan, make_plan, wanted_pins
-from envkit.build.removal import remove_paths
+from envkit.build.removal import remove_paths, set_aside
+from envkit.checks.facts import Facts
+from envkit.checks.fixes import Fixes
+from envkit.checks.runner import gather
 from envkit.errors import EnvkitError, InputError
 from envkit.files import is_inside, list_folder, read_small, write_atomically
+from envkit.findings.selection import Selection
+from envkit.host.resources import glibc_version
 from envkit.installed.activation import standalone_script
 from envkit.installed.contents import promised_files
 from envkit.installed.inventory import read_inventory
@@ -33,11 +37,17 @@ _HELPER_TIMEOUT = 1800
 class Sync:
     target: Target
     lock: Lock
+    deep: bool = False
     progress: Callable[[str], None]
 
     def plan(self) -> Plan:
         self._refuse_the_impossible()
-        plan = make_plan(self.lock, read_inventory(self.target), unfinished_work(self.target) or ())
+        facts = Facts(self.target, deep=self.deep)
+        fixes = Fixes.for_lock(self.target, self.lock, ())
+        inside = Selection(only=("packages", "files", "imports", "linking"))
+        clues = [finding.clues for finding in gather(facts, None, fixes, inside)[1]] if self.target.exists else []
+        damaged = [*(unfinished_work(self.target) or ()), *(key for clue in clues for key in clue.damaged)]
+        plan = make_plan(self.lock, facts.inventory, damaged, [path for clue in clues for path in clue.strays])
         if plan.remove and os.path.realpath(sys.prefix) == os.path.realpath(self.target.prefix):
             raise EnvkitError("envkit runs from this environment, and would remove what it needs. Install it elsewhere")
         return plan
@@ -45,6 +55,7 @@ class Sync:
     def apply(self, plan: Plan) -> None:
         from envkit.build.downloads import fetch_archives, find_urls
 
+        before = read_inventory(self.target)
         names = {pin.name for pin in plan.install if pin.manager == "conda"}
         every = [pin for pin in wanted_pins(self.lock, "").values() if pin.manager == "conda"]
         located = find_urls(every, self.lock.channels) if names else every
@@ -53,7 +64,7 @@ class Sync:
             self.progress(f"fetching {len(names)} conda packages")
         archives = fetch_archives([pin for pin in located if pin.name in names], self.progress)
         with self._exclusively():
-            if self.plan() != plan:
+            if read_inventory(self.target) != before:
                 raise EnvkitError(f"{self.target.prefix} changed since the plan was made. Run sync again")
             begin_work(self.target, [pin.key for pin in plan.install])
             try:
@@ -76,8 +87,12 @@ class Sync:
         from envkit.build.pip_install import install_pins
 
         prefix = self.target.prefix
+        if plan.set_aside:
+            self.progress(
+                f"moving what does not belong to {set_aside(prefix, plan.set_aside, self.target.state_folder)}"
+            )
         files = [promise.path for package in plan.remove for promise in promised_files(package, prefix)]
-        remove_paths(prefix, files, [package.record for package in plan.remove] + [b.record for b in plan.clear])
+        remove_paths(prefix, files, [package.record for package in plan.remove])
         if archives:
             self.progress(f"linking {len(archives)} conda packages")
             link_archives(self.target, archives)
@@ -163,7 +178,7 @@ def _check(outcome: process.Outcome, what: str) -> None:
 
 
 def _refuse_newer_glibc(pins: Sequence[Pin]) -> None:
-    glibc = os.environ.get("CONDA_OVERRIDE_GLIBC") or platform.libc_ver()[1]
+    glibc = glibc_version()
     for pin in pins:
         for name, _, spec in (dependency.partition(" ") for dependency in pin.depends or ()):
             if name == "__glibc" and glibc and not version_satisfies("conda", glibc, spec):

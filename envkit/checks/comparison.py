@@ -110,6 +110,8 @@ class _Comparison:
         twins = [package for package in self._installed.get(twin_key, []) if not package.owner]
         if pin.manager == "conda" and twins and twin_key not in self._pinned:
             self._accounted.add(twins[0].record)
+            if twins[0].installer == "conda":
+                return Difference(kind="missing", pin=pin)  # Its files are there, and its record is not.
             if not pin.is_exact and twin_key[1] in _UNLISTED_TOOLS:
                 return None
             return Difference(kind="manager", pin=pin, package=twins[0])

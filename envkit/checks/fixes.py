@@ -1,13 +1,17 @@
 """Commands that mend a package, ready to paste."""
 
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from envkit.errors import EnvkitError
 from envkit.installed.model import Package
 from envkit.installed.target import Target
+from envkit.locks.choosing import strongest_set
 from envkit.locks.conda_spec import spec_text
-from envkit.locks.model import Pin
+from envkit.locks.model import Lock, Pin, merge
 from envkit.locks.pip_spec import requirement_text
+from envkit.locks.reading import read_lock
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,10 +20,31 @@ class Fixes:
     # The arguments with which sync finds the same lock. None when there is no lock that it can install.
     sync_arguments: tuple[str, ...] | None = None
 
+    # The packages that this lock has. sync can reinstall no other.
+    locked: frozenset[tuple[str, str]] = frozenset()
+
+    @classmethod
+    def for_lock(cls, target: Target, lock: Lock, arguments: tuple[str, ...]) -> "Fixes":
+        usable = lock.is_exact and "-" not in arguments and not (lock.of("conda") and not target.is_conda)
+        locked = frozenset(pin.key for pin in lock.pins if not pin.optional)
+        return cls(target=target, sync_arguments=arguments if usable else None, locked=locked)
+
+    @classmethod
+    def for_recorded_lock(cls, target: Target) -> "Fixes":
+        """An environment that sync made can be mended by it, even where nothing is compared."""
+        try:
+            lock = merge([read_lock(path) for path in strongest_set(target.state_folder)])
+        except EnvkitError:
+            lock = Lock()
+        return cls.for_lock(target, lock, (str(target.state_folder),)) if lock.pins else cls(target=target)
+
     def sync(self, *options: str) -> str | None:
         if self.sync_arguments is None:
             return None
         return shlex.join(["envkit", "sync", *self.sync_arguments, *options, "--prefix", str(self.target.prefix)])
+
+    def delete(self, *paths: str) -> str:
+        return self.sync() or shlex.join(["rm", "-r", *paths])
 
     def conda(self, verb: str, *arguments: str) -> str:
         return shlex.join(["conda", verb, "--prefix", str(self.target.prefix), *arguments])
@@ -37,7 +62,7 @@ class Fixes:
         return self.sync() or self.pip("install", *again, *(text.split(" ", 1) if pin.editable else [text]))
 
     def reinstall(self, package: Package, *sync_options: str) -> str:
-        if sync := self.sync(*sync_options):
+        if package.key in self.locked and (sync := self.sync(*sync_options)):
             return sync
         if package.manager == "conda":
             return self.conda("install", "--force-reinstall", f"{package.name}={package.version}={package.build}")
@@ -49,3 +74,9 @@ class Fixes:
             self.conda("remove", package.name) if package.manager == "conda" else self.pip("uninstall", package.name)
         )
         return self.sync() or by_hand
+
+
+def without_entry(variable: str, value: str, unwanted: Callable[[str], bool]) -> str:
+    """The shell command that takes entries out of a search path."""
+    kept = [entry for entry in value.split(":") if not unwanted(entry)]
+    return f"export {variable}={shlex.quote(':'.join(kept))}" if any(kept) else f"unset {variable}"

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from envkit.checks.comparison import Difference, compare, overwritten
 from envkit.checks.fixes import Fixes
-from envkit.findings import Finding, Severity
+from envkit.checks.records import UNFINISHED_SYNC
+from envkit.findings import Clues, Finding, Severity
 from envkit.installed.model import Inventory, Package
 from envkit.locks.model import Coverage, Lock, Pin, cannot_vouch
-from envkit.names import Manager
+from envkit.names import Manager, likely_pypi_name
 
 _RULES = {
     "missing": "package-missing",
@@ -22,20 +23,11 @@ _RULES = {
 
 
 def check_against_lock(lock: Lock, inventory: Inventory, fixes: Fixes) -> Iterator[Finding]:
-    locked = {pin.key for pin in lock.pins}
-    on_top = set()
-    for conda, pip in overwritten(inventory):
-        if conda.key in locked and pip.key not in locked:
-            on_top.add(pip.record)
-            yield Finding(
-                rule="pip-overwrote-conda",
-                subject=conda.name,
-                message=f"pip's {pip.label} replaced conda's {conda.name} {conda.version}, which the lock pins.",
-                fix=fixes.reinstall(conda),
-                file=pip.record,
-            )
+    pinned = {pin.key for pin in lock.pins}
+    # That pip's copy lies on conda's is a finding of its own.
+    on_top = {pip.record for _, pip in overwritten(inventory) if pip.key not in pinned}
     for difference in compare(lock, inventory):
-        if not (difference.package and difference.package.record in on_top):
+        if not (difference.kind == "extra" and difference.package and difference.package.record in on_top):
             yield _finding(difference, lock, fixes)
     yield from lock.remarks
     yield from _limits(lock, inventory)
@@ -65,7 +57,18 @@ def _finding(difference: Difference, lock: Lock, fixes: Fixes) -> Finding:
         fix=fix,
         file=pin.file if pin else None,
         line=pin.line if pin else None,
+        clues=_clues(difference),
     )
+
+
+def _clues(difference: Difference) -> Clues:
+    pin, package = difference.pin, difference.package
+    topics = package.topics if package else frozenset()
+    if pin:
+        topics |= {pin.key[1], likely_pypi_name(pin.key[1]) or pin.key[1]}
+    # An absent or unlisted package may be one whose record is broken.
+    follows = {f"record of {topic}" for topic in topics} if difference.kind in ("missing", "extra") else set()
+    return Clues(explains=topics if pin else frozenset(), follows=frozenset({*follows, UNFINISHED_SYNC}))
 
 
 def _message(difference: Difference, pin: Pin, package: Package | None) -> str:

@@ -1,26 +1,177 @@
-"""Running the static checks."""
+"""The static checks: which facts each reads, and which rules judge them."""
 
+import os
 import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
+from envkit.checks.facts import Facts
 from envkit.checks.fixes import Fixes
-from envkit.checks.packages import check_against_lock
-from envkit.findings import Check, Report
-from envkit.findings.model import status_of
+from envkit.checks.ranking import causes_first
+from envkit.findings import Check, Finding, Report
+from envkit.findings.model import counted, status_of
 from envkit.findings.selection import Selection
-from envkit.installed.inventory import read_inventory
 from envkit.locks.model import Lock
 
-STATIC_CHECKS = ("packages",)
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    findings: tuple[Finding, ...] = ()
+    detail: str | None = None
+    skipped_because: str | None = None
 
 
-def run_static(lock: Lock, fixes: Fixes, selection: Selection) -> Report:
-    if not selection.lists("packages"):
-        return Report(command="diff")
-    if selection.skips("packages"):
-        return Report(command="diff", checks=(Check(name="packages", status="skipped", reason="left out with --skip"),))
-    started = time.monotonic()
-    inventory = read_inventory(fixes.target)
-    findings = tuple(check_against_lock(lock, inventory, fixes))
-    detail = f"{len(inventory.conda)} from conda, {len(inventory.pip)} from pip"
-    check = Check(name="packages", status=status_of(findings), seconds=time.monotonic() - started, detail=detail)
-    return Report(command="diff", checks=(check,), findings=findings)
+def _packages(facts: Facts, lock: Lock | None, fixes: Fixes) -> Verdict:
+    from envkit.checks.packages import check_against_lock
+    from envkit.checks.records import check_records
+    from envkit.checks.requirements import check_requirements
+    from envkit.installed.journal import unfinished_work
+
+    inventory = facts.inventory
+    findings = (
+        *check_records(inventory, unfinished_work(facts.target), fixes),
+        *(check_against_lock(lock, inventory, fixes) if lock else ()),
+        *check_requirements(inventory, fixes),
+    )
+    return Verdict(findings=findings, detail=f"{len(inventory.conda)} from conda, {len(inventory.pip)} from pip")
+
+
+def _files(facts: Facts, lock: Lock | None, fixes: Fixes) -> Verdict:
+    from envkit.checks.files import check_files
+
+    count = sum(len(listed) for _, listed in facts.promises)
+    if not count:
+        return Verdict(skipped_because="no record lists any file")
+    detail = f"{counted(count, 'file')}, by {'hash' if facts.deep else 'kind and size'}"
+    return Verdict(findings=tuple(check_files(facts.disk, facts.inventory, fixes)), detail=detail)
+
+
+def _imports(facts: Facts, lock: Lock | None, fixes: Fixes) -> Verdict:
+    from envkit.checks import imports
+    from envkit.installed.import_path import find_shadows
+
+    inventory, variables = facts.inventory, facts.variables
+    findings = list(imports.check_activation(facts.activation, fixes))
+    if not inventory.python and not os.path.lexists(facts.target.python):
+        return Verdict(findings=tuple(findings), skipped_because="the environment has no Python")
+    interpreter = facts.interpreter
+    here = None if variables.get("PYTHONSAFEPATH") else _working_folder()
+    shadows = find_shadows(inventory, facts.promises, interpreter, here)
+    hooks = {promise.path for _, listed in facts.promises for promise in listed if promise.path.endswith(".pth")}
+    findings += imports.check_python(interpreter, inventory, variables, hooks, fixes)
+    findings += imports.check_shadows(shadows, interpreter, inventory, variables, fixes)
+    findings += imports.check_commands(variables, fixes)
+    return Verdict(findings=tuple(findings), detail=f"Python {inventory.python}")
+
+
+def _working_folder() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def _linking(facts: Facts, lock: Lock | None, fixes: Fixes) -> Verdict:
+    from envkit.checks.displacement import check_displacement
+    from envkit.checks.symbols import SymbolRules
+
+    linking = facts.linking
+    if linking is None:
+        return Verdict(skipped_because=f"{facts.target.python} is not a program that the loader can trace")
+    troubled = any(trace.undefined or trace.failure for trace in linking.traces)
+    damage = [item for _, items in facts.disk.damage for item in items] if troubled else []
+    altered = [item.path for item in damage if item.fault in ("altered", "truncated")]
+    findings = (
+        *check_displacement(linking, facts.variables, fixes),
+        *SymbolRules(linking, facts.inventory, facts.variables, altered, fixes).findings(),
+    )
+    loaded = {path for trace in linking.traces for path in trace.loaded.values()}
+    return Verdict(findings=findings, detail=f"{len(loaded)} libraries and extensions")
+
+
+def _host(facts: Facts, lock: Lock | None, fixes: Fixes) -> Verdict:
+    return Verdict(findings=tuple(_host_findings(facts, fixes)), detail=f"glibc {facts.resources.glibc}")
+
+
+def _host_findings(facts: Facts, fixes: Fixes) -> Iterator[Finding]:
+    from envkit.checks import resources, toolchain, variables
+    from envkit.host.resources import cache_folders, read_op_builds, space_at
+    from envkit.installed.builds import read_deepspeed, read_torch
+    from envkit.installed.linking import mpi_family
+
+    inventory, settings = facts.inventory, facts.variables
+    yield from resources.check_glibc(facts.resources, inventory)
+    yield from variables.check_network_variables(settings, facts.resources)
+    if variables.chooses_mpi_parts(settings) and facts.mpi_library:
+        if mpi_family(facts.mpi_library) == "MPICH":
+            yield from variables.check_fabric_provider(settings, facts.resources)
+        else:
+            yield from variables.check_open_mpi_variables(settings, facts.open_mpi_components())
+    if not (torch := read_torch(inventory)):
+        return
+    deepspeed = read_deepspeed(inventory)
+    yield from toolchain.check_toolkit(facts.toolchain, torch, deepspeed, settings, fixes)
+    if deepspeed:
+        yield from toolchain.check_op_builds(facts.toolchain, torch, inventory, settings, fixes)
+    yield from resources.check_limits(facts.resources, len(facts.driver.gpus))
+    caches = cache_folders(torch, inventory.python, settings | facts.interpreter.caches)
+    yield from resources.check_caches({name: space_at(path) for name, path in caches.items()})
+    yield from resources.check_op_cache(read_op_builds(caches["TORCH_EXTENSIONS_DIR"]), torch)
+
+
+def _gpu(facts: Facts, lock: Lock | None, fixes: Fixes) -> Verdict:
+    from envkit.checks import gpus
+    from envkit.host.compatibility import entry_for, table
+    from envkit.installed.builds import read_torch
+
+    driver, torch = facts.driver, read_torch(facts.inventory)
+    findings = list(gpus.check_driver(driver, facts.variables, fixes))
+    if torch and (driver.gpus or (torch.cuda and driver.version)):
+        from_table = entry_for(torch.package.version, table()["torch_architectures"].get(torch.cuda, {}))
+        findings += gpus.check_fit(driver, torch, torch.architectures() or from_table or [], fixes)
+    names = [gpu.name or "GPU" for gpu in driver.gpus]
+    cards = [f"{names.count(name)} x {name}" for name in dict.fromkeys(names)]
+    detail = ", ".join([f"driver {driver.version or 'of unknown version'}", *cards])
+    return Verdict(findings=tuple(findings), detail=detail, skipped_because=gpus.reason_for_no_gpu(driver))
+
+
+_CHECKS: dict[str, Callable[[Facts, Lock | None, Fixes], Verdict]] = {
+    "packages": _packages,
+    "files": _files,
+    "imports": _imports,
+    "linking": _linking,
+    "host": _host,
+    "host.gpu": _gpu,
+}
+STATIC_CHECKS = tuple(_CHECKS)
+
+
+def gather(facts: Facts, lock: Lock | None, fixes: Fixes, selection: Selection) -> tuple[list[Check], list[Finding]]:
+    """Every finding, before symptoms are folded under their causes."""
+    checks: list[Check] = []
+    findings: list[Finding] = []
+    for name in filter(selection.lists, _CHECKS):
+        started = time.monotonic()
+        verdict = (
+            Verdict(skipped_because="left out with --skip")
+            if selection.skips(name)
+            else _CHECKS[name](facts, lock, fixes)
+        )
+        seconds, status = time.monotonic() - started, status_of(verdict.findings)
+        if verdict.skipped_because and status != "failed":
+            checks.append(Check(name=name, status="skipped", reason=verdict.skipped_because, seconds=seconds))
+        else:
+            checks.append(Check(name=name, status=status, seconds=seconds, detail=verdict.detail))
+        findings += verdict.findings
+    return checks, findings
+
+
+def run_static(facts: Facts, lock: Lock | None, fixes: Fixes, selection: Selection) -> Report:
+    checks, findings = gather(facts, lock, fixes, selection)
+    return Report(
+        command="diff" if lock else "doctor",
+        target=str(facts.target.prefix),
+        compared_with=lock.sources if lock else (),
+        checks=tuple(checks),
+        findings=tuple(causes_first(findings)),
+    )

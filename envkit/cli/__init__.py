@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from envkit import __version__
-from envkit.cli import diff, lock, smoke, sync, verify
+from envkit.cli import diff, doctor, lock, rules, smoke, sync, verify
 from envkit.cli.output import complain
 from envkit.errors import EnvkitError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (verify.verify, diff.diff, smoke.smoke, sync.sync, lock.lock):
+for command in (doctor.doctor, diff.diff, smoke.smoke, verify.verify, sync.sync, lock.lock, rules.rules):
     app.command()(command)
 
 
@@ -35,7 +35,15 @@ def _options(
     """
 
 
+def _restore_variables() -> None:
+    """The launcher hides these from envkit's own Python. The target is still judged with them."""
+    for name in ("PYTHONHOME", "PYTHONPATH"):
+        if (value := os.environ.pop(f"ENVKIT_HIDDEN_{name}", None)) is not None:
+            os.environ[name] = value
+
+
 def main() -> None:
+    _restore_variables()
     # Leaving by an exception ends the child processes and removes scratch folders.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:

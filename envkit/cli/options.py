@@ -30,6 +30,7 @@ Only = Annotated[list[str] | None, Option(metavar="CHECKS", help="Run only these
 Skip = Annotated[list[str] | None, Option(metavar="CHECKS", help="Leave these checks out.")]
 Strict = Annotated[bool, Option("--strict", help="Exit 1 on warnings too.")]
 OutputFormat = Annotated[Format, Option("--format", case_sensitive=False, help="How to print the report.")]
+Deep = Annotated[bool, Option("--deep", help="Hash every file, and not only compare its kind and size.")]
 BuildOps = Annotated[
     bool, Option("--build-ops", help="Also build and test fused_adam, cpu_adam and async_io. Takes minutes.")
 ]

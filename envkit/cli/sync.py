@@ -1,5 +1,6 @@
 import shlex
 import sys
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -14,6 +15,7 @@ def sync(
     stack: options.Stack = None,
     prefix: options.Prefix = None,
     name: options.Name = None,
+    deep: options.Deep = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Change an existing environment without asking.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and change nothing.")] = False,
 ) -> None:
@@ -27,7 +29,7 @@ def sync(
 
     target = choose_target(prefix, name)
     lock = choose_lock(locks or (), stack, target.state_folder)
-    work = Sync(target=target, lock=lock, progress=progress)
+    work = Sync(target=target, lock=lock, deep=deep, progress=progress)
     plan, existed = work.plan(), target.exists
     say("\n".join([f"environment  {target.prefix}", *(f"against      {source}" for source in lock.sources)]))
     if plan and (existed or dry_run):
@@ -41,7 +43,7 @@ def sync(
         work.apply(plan)
     else:
         work.record()
-    if left := work.plan():
+    if left := replace(work, deep=False).plan():
         say("\n".join(["The environment still differs from the lock:", *left.describe()]))
         raise typer.Exit(1)
     script = target.prefix / (ACTIVATION_SCRIPT if target.is_conda else "bin/activate")

@@ -12,6 +12,7 @@ def verify(
     build_ops: options.BuildOps = False,
     require_gpu: options.RequireGpu = False,
     timeout: options.Timeout = None,
+    deep: options.Deep = False,
     strict: options.Strict = False,
     output_format: options.OutputFormat = options.Format.text,
 ) -> None:
@@ -31,6 +32,7 @@ def verify(
         build_ops=build_ops,
         require_gpu=require_gpu,
         timeout=timeout,
+        deep=deep,
         strict=strict,
         progress=progress,
     )

@@ -1,5 +1,5 @@
 """What every checking command returns."""
 
-from envkit.findings.model import Check, Finding, Report, Severity, Status
+from envkit.findings.model import Check, Clues, Finding, Report, Severity, Status
 
-__all__ = ["Check", "Finding", "Report", "Severity", "Status"]
+__all__ = ["Check", "Clues", "Finding", "Report", "Severity", "Status"]

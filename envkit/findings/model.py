@@ -1,5 +1,5 @@
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from envkit.redact import Redactor
@@ -7,6 +7,21 @@ from envkit.redact import Redactor
 Severity = Literal["error", "warning", "note"]
 Status = Literal["passed", "failed", "skipped"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clues:
+    """What ties a finding to others and to its repair. It is never printed.
+
+    Topics are paths, library names and package names. A finding that follows from a topic is
+    shown as a symptom of the finding that explains that topic.
+    """
+
+    explains: frozenset[str] = frozenset()
+    follows: frozenset[str] = frozenset()
+    # Packages to install again, and paths in the prefix that do not belong there.
+    damaged: tuple[tuple[str, str], ...] = ()
+    strays: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +35,7 @@ class Finding:
     line: int | None = None
     evidence: tuple[str, ...] = ()
     symptoms: tuple[str, ...] = ()
+    clues: Clues = field(default=Clues(), repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,10 @@ from envkit.names import channel_name
 from envkit.parallel import overlapped
 
 
+class _Link(msgspec.Struct):
+    type: int | str | None = None
+
+
 class _Record(msgspec.Struct):
     name: str
     version: str
@@ -22,6 +26,7 @@ class _Record(msgspec.Struct):
     depends: tuple[str, ...] | None = None
     constrains: tuple[str, ...] | None = None
     files: tuple[str, ...] | None = None
+    link: _Link | None = None
     paths_data: msgspec.Raw = msgspec.Raw(b"")
 
 
@@ -53,6 +58,7 @@ def _read(path: str) -> Package | BrokenRecord:
         hashes=tuple(f"{kind}:{value}" for kind, value in (("md5", record.md5), ("sha256", record.sha256)) if value),
         depends=record.depends or (),
         constrains=record.constrains or (),
+        soft_linked=record.link is not None and record.link.type in (2, "softlink"),
         files=record.files or (),
         paths_data=bytes(record.paths_data),
     )

@@ -19,6 +19,12 @@ class Promise(NamedTuple):
     sha256: str | None = None
     # "file", "link" or "folder"
     kind: str = "file"
+    # The installer wrote the prefix into it.
+    relocated: bool = False
+    # What stood there before, and the file's hash with it.
+    placeholder: str | None = None
+    packaged_sha256: str | None = None
+    from_wheel: bool = False
 
 
 class _Entry(msgspec.Struct):
@@ -54,13 +60,17 @@ def _conda_files(package: Package, prefix: str) -> list[Promise]:
         entries = []
     if not entries:
         return [Promise(_join(prefix, path)) for path in package.files]
-    return [
-        # With the prefix written into it, a file has neither the package's size nor its hash.
-        Promise(_join(prefix, entry.path), None, entry.sha256_in_prefix, _KINDS.get(entry.path_type, "file"))
-        if entry.prefix_placeholder or entry.sha256_in_prefix not in (None, entry.sha256)
-        else Promise(_join(prefix, entry.path), entry.size_in_bytes, entry.sha256, _KINDS.get(entry.path_type, "file"))
-        for entry in entries
-    ]
+    return [_conda_promise(_join(prefix, entry.path), entry) for entry in entries]
+
+
+def _conda_promise(path: str, entry: _Entry) -> Promise:
+    kind = _KINDS.get(entry.path_type, "file")
+    rewritten = entry.prefix_placeholder or entry.sha256_in_prefix not in (None, entry.sha256)
+    if kind != "file" or not (rewritten or entry.path_type.endswith("entry_point")):
+        return Promise(path, entry.size_in_bytes, entry.sha256, kind)
+    # Installers differ on whether the size is that before or after. A binary's does not change.
+    size = entry.size_in_bytes if entry.file_mode == "binary" else None
+    return Promise(path, size, entry.sha256_in_prefix, kind, True, entry.prefix_placeholder, entry.sha256)
 
 
 def _pip_files(package: Package) -> list[Promise]:
@@ -79,6 +89,7 @@ def _pip_files(package: Package) -> list[Promise]:
             int(size) if size.isascii() and size.isdigit() and len(size) < 20 else None,
             _hex(digest),
             "folder" if path.endswith("/") else "file",
+            from_wheel=True,
         )
         for path, digest, size in rows
     ]

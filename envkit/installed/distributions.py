@@ -49,7 +49,7 @@ def read_distributions(folders: Iterable[str]) -> list[Package | BrokenRecord]:
         f"{folder}/{name}"
         for folder in folders
         for name in list_folder(folder)
-        if name.endswith(METADATA_SUFFIXES) and not name.startswith(".")
+        if name.startswith("~") or (name.endswith(METADATA_SUFFIXES) and not name.startswith("."))
     ]
     return [record for record in overlapped(_read, paths) if record]
 

@@ -2,7 +2,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from envkit.names import Manager, normal_name
+from envkit.names import Manager, likely_pypi_name, normal_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +21,8 @@ class Package:
     editable: bool = False
     requested_revision: str = ""
     installer: str = ""
+    # conda linked its files to the package cache symbolically.
+    soft_linked: bool = False
     lists_its_files: bool = False
     # For a Python distribution: the conda package that brought it.
     owner: str = ""
@@ -33,6 +35,11 @@ class Package:
     @property
     def key(self) -> tuple[Manager, str]:
         return self.manager, normal_name(self.manager, self.name)
+
+    @property
+    def topics(self) -> frozenset[str]:
+        """The names under which other findings may refer to it."""
+        return frozenset({self.key[1], likely_pypi_name(self.key[1]) or self.key[1]})
 
     @property
     def label(self) -> str:
@@ -65,6 +72,14 @@ class Inventory:
     def pip(self) -> list[Package]:
         """The distributions that pip, uv or the like put here."""
         return [package for package in self.distributions if not package.owner and not package.inherited]
+
+    @property
+    def packages(self) -> list[Package]:
+        """Each installed thing once, under the manager that installed it."""
+        return [*self.conda, *self.pip]
+
+    def installer_of(self, distribution: Package) -> Package:
+        return self.find("conda", distribution.owner) or distribution
 
     def find(self, manager: Manager, name: str) -> Package | None:
         packages = self.conda if manager == "conda" else self.distributions

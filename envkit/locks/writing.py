@@ -89,14 +89,14 @@ def _conda_lock(lock: Lock, metadata: Mapping[str, str]) -> str:
     subdir = next((found for pin in pins if (found := subdir_of(pin.url)) not in ("", "noarch")), host_subdir())
     rows = [
         {
-            "name": str(pin.name),
+            "name": pin.name,
             "version": str(pin.version),
             "manager": "conda",
             "platform": subdir,
             "dependencies": {
                 dependency_name(spec): spec[len(dependency_name(spec)) :].strip() for spec in pin.depends or ()
             },
-            "url": str(portable_url(pin)),
+            "url": portable_url(pin),
             "hash": dict(sorted(value.split(":", 1) for value in pin.hashes)),
             "category": "main",
             "optional": False,

@@ -19,6 +19,6 @@ def render_json(report: Report) -> str:
         "compared_with": report.compared_with,
         "gpu_tested": report.gpu_tested,
         "checks": [{**asdict(check), "seconds": round(check.seconds, 3)} for check in report.checks],
-        "findings": [asdict(finding) for finding in report.findings],
+        "findings": [{k: v for k, v in vars(finding).items() if k != "clues"} for finding in report.findings],
     }
     return json.dumps(document, indent=2) + "\n"

@@ -66,7 +66,9 @@ def _finding_lines(finding: Finding, width: int) -> Iterator[Line]:
     if finding.file and finding.line:
         yield [(f"{_INDENT}at {finding.file}:{finding.line}", "dim")]
     yield from ([(f"{_INDENT}| {line}", "dim")] for line in finding.evidence)
-    yield from ([(f"{_INDENT}so: {symptom}", "")] for symptom in finding.symptoms)
+    for symptom in finding.symptoms:
+        for index, line in enumerate(_wrap(symptom, width - len(_INDENT) - 4)):
+            yield [(_INDENT + ("so: " if index == 0 else " " * 4) + line, "dim")]
     # Never wrapped, so that it can be pasted.
     for index, line in enumerate(finding.fix.split("\n") if finding.fix else []):
         yield [(_INDENT + ("fix: " if index == 0 else " " * 5), "bold"), (line, "")]

@@ -79,7 +79,7 @@ def test_pins_stay_until_they_are_upgraded(tmp_path):
     [
         ("- openmpi=5\n- mpich\n", "", ["openmpi", "mpich"]),
         ("- no-such-package-here\n", "", ["no-such-package-here"]),
-        ("- idna=3.4\n", "idna>=3.7", ["idna==3.4 (from conda)", "idna>=3.7"]),
+        ("- idna=3.4\n", "idna>=3.7", ["conda provides idna 3.4", "idna>=3.7"]),
         ("- ninja\n", "ninja", ["would overwrite bin/ninja"]),
     ],
 )

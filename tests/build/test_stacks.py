@@ -7,6 +7,10 @@ from pathlib import Path
 import pytest
 
 from envkit.conda_settings import channel_alias
+from envkit.host.compatibility import table
+from envkit.installed.builds import read_torch
+from envkit.installed.inventory import read_inventory
+from envkit.installed.target import Target
 from envkit.locks.stacks import lock_folder
 from tests.support import envkit, envkit_json, succeed
 
@@ -48,7 +52,7 @@ def prefix(big):
 
 
 def verifies_and_compiles(stack, prefix, *locks):
-    run = envkit_json("verify", *(locks or ["--stack", stack]), "-p", prefix, "--build-ops", env=BARE_SHELL)
+    run = envkit_json("verify", *(locks or ["--stack", stack]), "-p", prefix, "--deep", "--build-ops", env=BARE_SHELL)
     assert (run.status, run.findings) == (0, [])
     assert [run.statuses[name] for name in OPS] == ["passed"] * 3
 
@@ -59,6 +63,9 @@ def test_built_by_sync(stack, prefix):
     run = envkit("sync", "--stack", stack, "-p", prefix)
     assert run.status == 0, run.err
     verifies_and_compiles(stack, prefix)
+    if stack != "cpu":
+        torch = read_torch(read_inventory(Target(prefix=prefix)))
+        assert table()["stacks"][stack] == {"cuda": torch.cuda, "architectures": torch.architectures()}
 
 
 @pytest.mark.stacks

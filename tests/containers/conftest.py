@@ -57,7 +57,7 @@ class Workshop:
 
     def in_docker(self, tag, *command, options=()):
         """As an id with no account, on a read-only root, with no writable folder but the image's own volume."""
-        limits = ["--ulimit", "nofile=1024:1024", "--ulimit", "nproc=4096:4096", "--cgroups=disabled"]
+        limits = ["--ulimit", "nofile=1024:1024", "--ulimit", "nproc=4096:4096", "--shm-size=1g"]
         strict = ["--user", "4242:4242", "--passwd=false", "--read-only", "--read-only-tmpfs=false", "--network=host"]
         return attempt(
             "podman", *self.store, "--runtime=runc", "run", "--rm", *limits, *strict, *options, tag, *command

@@ -132,6 +132,6 @@ def test_the_host_does_not_leak_into_apptainer(workshop, apptainer_image, verb):
     seen = shown(workshop.in_apptainer(apptainer_image, *command, verb=verb, env=env))
     assert seen["prefix"] == seen["CONDA_PREFIX"] == "/opt/envkit/stack"
     assert passing.items() <= seen.items()
-    assert not {"PYTHONPATH", "CC"} & seen.keys()
+    assert not {"PYTHONPATH", "CC", "CXX"} & seen.keys()
     assert seen["TORCH_EXTENSIONS_DIR"].startswith(f"{workshop.home}/.cache/envkit-{lock_hash()[:12]}")
     assert seen["TRITON_CACHE_DIR"].startswith(f"/tmp/t/envkit-{lock_hash()[:12]}")

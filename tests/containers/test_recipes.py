@@ -10,7 +10,7 @@ def test_the_default_label_is_the_hash_of_the_default_stack():
 
 
 def test_the_shell_scripts_pass_shellcheck():
-    assert succeed("shellcheck", *ROOT.glob("docker/*.sh"), *ROOT.glob(".ci/*")) == ""
+    assert succeed("shellcheck", *ROOT.glob("docker/*.sh"), *ROOT.glob(".ci/*"), ROOT / "bin/envkit") == ""
 
 
 @pytest.mark.parametrize("own_code", [False, True])

@@ -14,8 +14,8 @@ from tests.fakes import make_venv
 from tests.support import envkit, envkit_json, sabotage, write
 
 
-def probes_running():
-    return [pid for pid in os.listdir("/proc") if "smoke/probes/" in read_small(f"/proc/{pid}/cmdline")]
+def probes_running(prefix):
+    return [pid for pid in os.listdir("/proc") if f"{prefix}/bin/" in read_small(f"/proc/{pid}/cmdline")]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_hung_rank_is_stopped_and_nothing_is_left(cpu_stack, tmp_path):
     env = sabotage(tmp_path, "os, signal, time", code)
     run = envkit_json("smoke", "-p", cpu_stack, "--only", "mpi.mpirun", "--timeout", "3", env=env)
     assert run.problems == [("probe-timeout", "mpi.mpirun")]
-    assert probes_running() == []
+    assert probes_running(cpu_stack) == []
 
 
 def test_an_mpi_abort_is_reported_once(cpu_stack):
@@ -57,7 +57,7 @@ def test_an_mpi_abort_is_reported_once(cpu_stack):
         "deepspeed.launcher": "passed",
         "deepspeed.mpi": "failed",
     }
-    assert probes_running() == []
+    assert probes_running(cpu_stack) == []
 
 
 def test_singletons_are_not_a_pass(cpu_stack, tmp_path):

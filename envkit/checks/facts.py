@@ -1,0 +1,101 @@
+"""The facts of one target. Each is read when a check first asks for it, and only once."""
+
+import os
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from envkit.files import list_folder, read_head
+from envkit.installed.inventory import read_inventory
+from envkit.installed.model import Inventory, Package
+from envkit.installed.target import Target
+
+if TYPE_CHECKING:
+    from envkit.host.driver import Driver
+    from envkit.host.resources import Resources
+    from envkit.host.toolchain import Toolchain
+    from envkit.installed.activation import Activation
+    from envkit.installed.contents import Promise
+    from envkit.installed.disk import Disk
+    from envkit.installed.interpreter import Interpreter
+    from envkit.installed.linking import Linking
+
+
+class Facts:
+    def __init__(self, target: Target, *, deep: bool = False) -> None:
+        self.target, self.deep = target, deep
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        return read_inventory(self.target)
+
+    @cached_property
+    def activation(self) -> "Activation":
+        from envkit.installed.activation import activate
+
+        return activate(self.target)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return self.activation.variables
+
+    @cached_property
+    def promises(self) -> "list[tuple[Package, list[Promise]]]":
+        from envkit.installed.disk import read_promises
+
+        return read_promises(self.inventory)
+
+    @cached_property
+    def disk(self) -> "Disk":
+        from envkit.installed.disk import survey_disk
+
+        return survey_disk(self.inventory, self.promises, deep=self.deep)
+
+    @cached_property
+    def interpreter(self) -> "Interpreter":
+        from envkit.installed.interpreter import ask_interpreter
+
+        return ask_interpreter(self.target, self.inventory, self.variables)
+
+    @cached_property
+    def linking(self) -> "Linking | None":
+        """None without a Python that the loader can trace."""
+        from envkit.installed.linking import survey_linking
+
+        traceable = read_head(self.target.python, 4) == b"\x7fELF" and os.access(self.target.python, os.X_OK)
+        return survey_linking(self.target, self.inventory, self.promises, self.variables) if traceable else None
+
+    @cached_property
+    def driver(self) -> "Driver":
+        from envkit.host.driver import query_driver
+
+        return query_driver(self.target, self.variables)
+
+    @cached_property
+    def toolchain(self) -> "Toolchain":
+        from envkit.host.toolchain import read_toolchain
+
+        return read_toolchain(self.target, self.inventory, self.variables)
+
+    @cached_property
+    def resources(self) -> "Resources":
+        from envkit.host.resources import read_resources
+
+        return read_resources()
+
+    @cached_property
+    def mpi_library(self) -> str | None:
+        """The one that mpi4py loads, or else the environment's own."""
+        own = (f"{self.target.prefix}/lib/libmpi.so.{abi}" for abi in (40, 12))
+        return (self.linking and self.linking.mpi_library) or next(filter(os.path.exists, own), None)
+
+    def open_mpi_components(self) -> set[str]:
+        """Built into its libraries, or lying beside them as plugins."""
+        from envkit.installed.builds import search_binary
+
+        folder = os.path.dirname(os.path.realpath(self.mpi_library or ""))
+        names = list_folder(folder)
+        libraries = {os.path.realpath(f"{folder}/{n}") for n in names if n.startswith(("libmpi.so", "libopen-pal.so"))}
+        built_in = {name for library in libraries for name in search_binary(library, rb"mca_(\w+)_component\0")}
+        plugin_folders = (f"{folder}/openmpi", f"{folder}/openmpi/lib/openmpi3")
+        plugins = {name[4:-3] for path in plugin_folders for name in list_folder(path) if name.endswith(".so")}
+        return built_in | plugins

@@ -1,0 +1,59 @@
+"""Causes before symptoms: one fault gives one finding."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from envkit.findings import Finding
+from envkit.findings.model import SEVERITIES
+
+_SHOWN_SYMPTOMS = 4
+# Rules that can only be causes come before those that can also be symptoms.
+_CAUSES_FIRST = (
+    "install-unfinished record-unreadable environment-moved pip-overwrote-conda duplicate-metadata",
+    "package-",
+    "file-",
+    "glibc-too-old libstdcxx-too-old",
+    "cuda-library-shadowed mixed-mpi library-shadowed mixed-cuda-runtimes library-unloadable mpirun-mismatch",
+    "python-broken import-shadowed user-site-leak command-shadowed driver-",
+)
+
+
+def _rank(finding: Finding) -> int:
+    ranks = (rank for rank, rules in enumerate(_CAUSES_FIRST) if finding.rule.startswith(tuple(rules.split())))
+    return next(ranks, len(_CAUSES_FIRST))
+
+
+def causes_first(findings: Sequence[Finding]) -> list[Finding]:
+    def depth(finding: Finding) -> float:
+        # A finding that names a wrong file and what it breaks says more than the file's own finding.
+        names_the_file = any(topic.startswith("content of ") for topic in finding.clues.explains)
+        return 1.5 if names_the_file else _rank(finding)
+
+    causes: list[Finding] = []
+    symptoms: list[list[Finding]] = []
+    explained_by: dict[str, int] = {}
+    for finding in sorted(findings, key=depth):
+        candidates = sorted(explained_by[topic] for topic in finding.clues.follows if topic in explained_by)
+        index = next((index for index in candidates if _may_absorb(causes[index], finding)), len(causes))
+        if index == len(causes):
+            causes.append(finding)
+            symptoms.append([])
+        else:
+            symptoms[index].append(finding)
+        for topic in finding.clues.explains:
+            explained_by.setdefault(topic, index)
+    return [_with_symptoms(cause, followers) for cause, followers in zip(causes, symptoms, strict=True)]
+
+
+def _may_absorb(cause: Finding, symptom: Finding) -> bool:
+    # That pip's copy lies on conda's explains the changed files, however little it weighs.
+    return (cause.rule == "pip-overwrote-conda" and symptom.rule.startswith("file-")) or (
+        SEVERITIES.index(cause.severity) <= SEVERITIES.index(symptom.severity)
+    )
+
+
+def _with_symptoms(cause: Finding, followers: Sequence[Finding]) -> Finding:
+    lines = [f"{finding.rule}: {finding.message}" for finding in followers[:_SHOWN_SYMPTOMS]]
+    if len(followers) > _SHOWN_SYMPTOMS:
+        lines.append(f"{len(followers) - _SHOWN_SYMPTOMS} more findings follow from this")
+    return replace(cause, symptoms=(*cause.symptoms, *lines))

@@ -1,0 +1,97 @@
+"""Requirements that the installed versions do not meet."""
+
+import re
+from collections.abc import Iterator
+
+from envkit.checks.fixes import Fixes
+from envkit.findings import Clues, Finding
+from envkit.findings.model import first_few
+from envkit.installed.inventory import marker_environment
+from envkit.installed.model import Inventory, Package
+from envkit.locks.conda_spec import dependency_name
+from envkit.names import Manager, build_satisfies, likely_pypi_name, numbers, pypi_name, version_satisfies
+
+_CONDA_SPEC = re.compile(r"\s*([^\s\[]*)\s*([^\s\[]*)")
+_ONLY_FOR_AN_EXTRA = re.compile(r";.*\bextra\s*==")
+# Releases that break with a later major version of another package, and do not say so:
+# (package, its first release that copes, the other package, its breaking major version)
+_UNDECLARED = (
+    ("torch", (2, 3), "numpy", 2),
+    ("deepspeed", (0, 14, 4), "numpy", 2),
+    ("deepspeed", (0, 9, 3), "pydantic", 2),
+)
+_RULE_BY_PACKAGE = {"numpy": "numpy2-incompatible", "pydantic": "pydantic-mismatch"}
+# (the manager and name of what is needed, the requirement, who has it, what is there)
+_Unmet = tuple[Manager, str, str, Package, Package | None]
+
+
+def check_requirements(inventory: Inventory, fixes: Fixes) -> Iterator[Finding]:
+    by_need: dict[tuple[Manager, str], list[_Unmet]] = {}
+    for unmet in (*_conda_unmet(inventory), *_pip_unmet(inventory)):
+        by_need.setdefault(unmet[:2], []).append(unmet)
+    for (manager, name), group in by_need.items():
+        _, _, requirement, wanter, found = group[0]
+        needs = first_few([f"{package.name} {package.version} needs {text}" for _, _, text, package, _ in group])
+        state = f"{found.version} is installed" if found else "it is not installed"
+        special = found and (
+            (name == "numpy" and numbers(found.version) >= (2,) and "<2" in requirement)
+            or (name == "pydantic" and wanter.key[1] == "deepspeed")
+        )
+        topics = frozenset({name, likely_pypi_name(name) or name})
+        yield Finding(
+            rule=_RULE_BY_PACKAGE[name] if special else "requirement-unmet",
+            subject=name,
+            message=f"{needs}, but {state}.",
+            fix=(fixes.conda if manager == "conda" else fixes.pip)("install", *dict.fromkeys(u[2] for u in group)),
+            clues=Clues(explains=topics, follows=topics | wanter.topics),
+        )
+
+
+def _conda_unmet(inventory: Inventory) -> Iterator[_Unmet]:
+    installed = {package.name: package for package in inventory.conda}
+    for package in inventory.conda:
+        for spec in (*package.depends, *package.constrains):
+            name = dependency_name(spec)
+            found = installed.get(name)
+            # conda adds pip to Python's needs, and other clients do not. A condition is the solver's business.
+            if name.startswith("__") or (package.name, name) == ("python", "pip") or "[" in spec or ";" in spec:
+                continue
+            wanted = _CONDA_SPEC.match(spec.rpartition("::")[2][len(name) :])
+            version, build = wanted.groups() if wanted else ("", "")
+            if not found and spec in package.depends:
+                yield "conda", name, spec, package, None
+            elif found and not (
+                version_satisfies("conda", found.version, version) and build_satisfies(found.build, build)
+            ):
+                yield "conda", name, spec, package, found
+
+
+def _pip_unmet(inventory: Inventory) -> Iterator[_Unmet]:
+    from packaging.requirements import Requirement
+
+    installed = {package.key[1]: package for package in reversed(inventory.distributions)}
+    conda_names = {likely_pypi_name(package.name) for package in inventory.conda}
+    environment = marker_environment(inventory.python)
+    for package in inventory.distributions:
+        for text in () if package.inherited else package.depends:
+            if _ONLY_FOR_AN_EXTRA.search(text):
+                continue
+            # Between two of conda's packages, conda's own requirements count: its builds often differ.
+            rough_name = pypi_name(re.split(r"[^\w.-]", text, maxsplit=1)[0])
+            if package.owner and (rough_name not in installed or installed[rough_name].owner):
+                continue
+            try:
+                requirement = Requirement(text)
+                if requirement.marker and not requirement.marker.evaluate(environment):
+                    continue
+            except (ValueError, KeyError, RecursionError):
+                continue  # Old packages have requirements that no current tool reads.
+            name, spec = pypi_name(requirement.name), str(requirement.specifier)
+            found = installed.get(name)
+            # conda's ninja and cmake serve without any Python metadata.
+            if (not found and name not in conda_names) or (found and not version_satisfies("pip", found.version, spec)):
+                yield "pip", name, f"{requirement.name}{spec}", package, found
+    for name, copes_from, other, major in _UNDECLARED:
+        old, new = installed.get(name), installed.get(other)
+        if old and new and numbers(old.version) < copes_from and numbers(new.version) >= (major,) and not old.owner:
+            yield "pip", other, f"{other}<{major}", old, new

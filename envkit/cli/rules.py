@@ -1,0 +1,31 @@
+import json
+import textwrap
+from typing import Annotated
+
+from typer import Argument
+
+from envkit.cli import options
+from envkit.cli.output import write
+
+
+def rules(
+    rule: Annotated[str | None, Argument(metavar="[ID]", help="The rule whose page to print.")] = None,
+    output_format: options.OutputFormat = options.Format.text,
+) -> None:
+    """List the rules, or print one rule's page.
+
+    Example: envkit rules pip-overwrote-conda
+    """
+    from envkit.findings.catalogue import find_rule, read_catalogue
+
+    chosen = [find_rule(rule)] if rule else read_catalogue()
+    if output_format is options.Format.json:
+        write(json.dumps({"schema": 1, "command": "rules", "rules": [vars(page) for page in chosen]}, indent=2) + "\n")
+    elif rule:
+        sections = [
+            f"{heading}\n{textwrap.fill(text, 96, initial_indent='  ', subsequent_indent='  ')}"
+            for heading, text in chosen[0].sections()
+        ]
+        write("\n\n".join([chosen[0].id, *sections]) + "\n")
+    else:
+        write("".join(f"{page.id:<31}{page.meaning.partition('. ')[0].removesuffix('.')}\n" for page in chosen))

@@ -1,0 +1,191 @@
+"""The host rules, on records that say what the real builds say, with a stand-in for the driver."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from envkit.checks.resources import check_caches, check_glibc, check_limits
+from envkit.checks.variables import check_network_variables
+from envkit.host.compatibility import has_kernels_for, table
+from envkit.host.resources import Resources, Space
+from envkit.installed.inventory import read_inventory
+from envkit.installed.target import Target
+from tests.fakes import compile_library
+from tests.support import ROOT, envkit_json, write
+
+OLD_DEEPSPEED = 'cuda_minor_mismatch_ok = {\n    12: ["12.0", "12.1", "12.8"],\n}\n'
+
+
+def add_torch(records, stack="cuda12"):
+    facts = table()["stacks"][stack]
+    files = {
+        "torch/version.py": f"cuda: Optional[str] = '{facts['cuda']}'\n",
+        "torch/lib/libtorch_python.so": f"\0{' '.join(facts['architectures'])}\0",
+    }
+    records.pip("torch", "2.10.0", files=files)
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
+        compile_library(folder / name, (ROOT / "tests/stand_in_driver.c").read_text())
+
+    def variables(driver="535.54.03", cuda=12020, sm=80, **more):
+        settings = {"driver": driver, "cuda": cuda, "sm": sm, **more}
+        return {"LD_LIBRARY_PATH": folder, **{f"STAND_IN_{name.upper()}": value for name, value in settings.items()}}
+
+    return variables
+
+
+@pytest.mark.parametrize(
+    ("stack", "state", "rule", "in_fix"),
+    [
+        ("cuda12", {"driver": "470.82.01", "cuda": 11040}, "driver-too-old", "newer driver"),
+        ("cuda12", {"driver": "470.82.01", "cuda": 0}, "driver-too-old", "newer driver"),
+        ("cuda12", {"driver": "470.82.01", "cuda": 12080}, None, ""),
+        ("cuda12", {}, None, ""),
+        ("cuda13", {}, "driver-too-old", "--stack cuda12"),
+        ("cuda12", {"sm": 60}, "gpu-arch-unsupported", "12.6"),
+        ("cuda12", {"sm": 89}, None, ""),
+        ("cuda12", {"sm": 70}, None, ""),
+        ("cuda13", {"driver": "580.65.06", "cuda": 13000, "sm": 70}, "gpu-arch-unsupported", "--stack cuda12"),
+        ("cuda12", {"nvml_status": 18, "cuda_status": 803}, "driver-library-mismatch", "LD_LIBRARY_PATH"),
+        ("cuda12", {"cuda_status": 802}, "driver-unusable", ""),
+        ("cuda12", {"crash": 1}, "driver-unusable", ""),
+        ("cuda12", {"cuda_status": 34}, "driver-stub-loaded", "unset LD_LIBRARY_PATH"),
+        ("cuda12", {"cuda_status": 100}, None, ""),
+    ],
+)
+def test_the_driver_and_the_gpus(records, stand_in, stack, state, rule, in_fix):
+    add_torch(records, stack)
+    run = envkit_json("doctor", "-p", records.prefix, "--only", "host.gpu", env=stand_in(**state))
+    assert [finding["rule"] for finding in run.findings] == [rule] * bool(rule)
+    assert all(in_fix in finding["fix"] for finding in run.findings)
+    assert (run.statuses["host.gpu"] == "skipped") == (state.get("cuda_status") in (34, 100))
+
+
+def test_a_cpu_torch_on_a_gpu_node(records, stand_in):
+    records.pip("torch", "2.10.0", files={"torch/version.py": "cuda = None\n"})
+    run = envkit_json("doctor", "-p", records.prefix, "--only", "host.gpu", env=stand_in())
+    assert run.problems == [("torch-without-cuda", "torch")]
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "runs"),
+    [((8, 9), "sm_86", True), ((8, 0), "sm_86", False), ((9, 0), "sm_86", False), ((12, 0), "compute_90", True),
+     ((10, 3), "sm_100a", False)],
+)  # fmt: skip
+def test_which_kernels_serve_which_gpu(capability, built, runs):
+    assert has_kernels_for(capability, [built]) is runs
+
+
+@pytest.fixture
+def doctor_with_toolkit(records, tmp_path):
+    """A toolkit of files alone, and a compiler that only tells its version."""
+    add_torch(records)
+    records.pip("mpi4py", "4")
+    write(records.prefix / "include/python3.11/Python.h", "")
+    write(records.prefix / "bin/ninja", "", 0o755)
+
+    def run(nvcc="12.8", gcc="13.2.0", builder="", lacking=(), libaio=True, **variables):
+        records.pip("deepspeed", "0.20.3", files={"deepspeed/ops/op_builder/builder.py": builder})
+        home = tmp_path / "cuda"
+        write(home / "bin/nvcc", f"#!/bin/sh\necho 'Cuda compilation tools, release {nvcc}, V1'", 0o755)
+        write(home / "include/crt/host_config.h", "#if __GNUC__ > 14\n")
+        for name in ("cuda_runtime.h", "cublas_v2.h", "cusparse.h", "cusolverDn.h", "curand.h"):
+            write(home / "include" / name, "")
+        for name in ("libcudart.so", "libcurand.so"):
+            write(home / "lib64" / name, "")
+        for name in ("gcc", "c++"):
+            refusal = "" if libaio else 'case "$*" in *libaio*) exit 1;; esac\n'
+            write(records.prefix / "bin" / name, f"#!/bin/sh\n{refusal}echo '#define __VERSION__ \"{gcc}\"'", 0o755)
+        for pattern in lacking:
+            next(tmp_path.rglob(pattern)).unlink()
+        variables = {"CUDA_HOME": home, "HOME": tmp_path, "CC": None, "CXX": None, **variables}
+        findings = envkit_json(
+            "doctor", "-p", records.prefix, "--only", "host", "--skip", "host.gpu", env=variables
+        ).findings
+        return [(finding["severity"], finding["rule"]) for finding in findings]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("state", "expected"),
+    [
+        ({}, None),
+        ({"nvcc": "12.4"}, None),
+        ({"nvcc": "12.1", "builder": OLD_DEEPSPEED}, None),
+        ({"nvcc": "12.9", "builder": OLD_DEEPSPEED}, ("error", "nvcc-torch-mismatch")),
+        ({"nvcc": "11.8"}, ("error", "nvcc-torch-mismatch")),
+        ({"nvcc": "11.8", "DS_SKIP_CUDA_CHECK": "1"}, ("warning", "nvcc-torch-mismatch")),
+        ({"lacking": ["nvcc"]}, ("error", "cuda-home-missing")),
+        ({"lacking": ["libcurand.so"]}, ("error", "jit-cuda-lib-missing")),
+        ({"lacking": ["Python.h"]}, ("error", "python-headers-missing")),
+        ({"gcc": "15.1.0"}, ("error", "host-compiler-unsupported")),
+        ({"gcc": "4.8.5"}, ("error", "host-compiler-unsupported")),
+        ({"libaio": False}, ("note", "libaio-missing")),
+        ({"lacking": ["mpi4py-4.dist-info/METADATA"]}, ("note", "mpi4py-missing")),
+    ],
+)
+def test_the_toolchain(doctor_with_toolkit, state, expected):
+    assert doctor_with_toolkit(**state) == [expected] * bool(expected)
+
+
+@pytest.mark.parametrize(("kernel_lock", "expected"), [(False, [("error", "jit-stale-lock")]), (True, [])])
+def test_a_lock_left_by_a_killed_build(doctor_with_toolkit, records, tmp_path, kernel_lock, expected):
+    write(records.site / "torch/utils/cpp_extension.py", "FileLock(" if kernel_lock else "FileBaton(")
+    os.utime(write(tmp_path / ".cache/torch_extensions/py311_cu128/fused_adam/lock", ""), (0, 0))
+    assert doctor_with_toolkit(XDG_CACHE_HOME=None) == expected
+
+
+ROOMY = Space(path="/x", free_bytes=2**34, total_bytes=2**34, has_inodes=True, writable=True)
+NODE = Resources(
+    glibc="2.28", shared_memory=ROOMY, locked_memory=(None, None), interfaces=("lo", "ib0"), infiniband=("mlx5_0",)
+)
+
+
+def rules(findings):
+    return [finding.rule for finding in findings]
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, []),
+        ({"shared_memory": replace(ROOMY, free_bytes=2**26, total_bytes=2**26)}, ["shm-too-small"]),
+        ({"locked_memory": (65536, None)}, ["memlock-limit"]),
+        ({"locked_memory": (65536, None), "infiniband": ()}, []),
+    ],
+)
+def test_limits(changes, expected):
+    assert rules(check_limits(replace(NODE, **changes), gpus=8)) == expected
+
+
+@pytest.mark.parametrize("changes", [{}, {"free_bytes": 0}, {"has_inodes": False}])
+def test_space_for_caches(changes):
+    assert rules(check_caches({"TMPDIR": replace(ROOMY, **changes)})) == ["disk-full"] * bool(changes)
+
+
+@pytest.mark.parametrize(("glibc", "expected"), [("2.17", ["glibc-too-old"]), ("2.28", [])])
+def test_glibc(records, glibc, expected):
+    records.conda("new", "1", depends=["__glibc >=2.28,<3.0.a0"])
+    assert rules(check_glibc(replace(NODE, glibc=glibc), read_inventory(Target(prefix=records.prefix)))) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong", "rule"),
+    [
+        ("NCCL_SOCKET_IFNAME", "eth,ib", "=ib", "nccl-socket-interface"),
+        ("NCCL_SOCKET_IFNAME", "^lo", "^lo,ib", "nccl-socket-interface"),
+        ("GLOO_SOCKET_IFNAME", "ib0", "ib", "nccl-socket-interface"),
+        ("NCCL_IB_HCA", "=mlx5_0:1", "mlx4", "network-device-missing"),
+        ("UCX_NET_DEVICES", "mlx5_0:1", "mlx5_3:1", "network-device-missing"),
+        ("OMPI_MCA_btl_tcp_if_include", "192.0.2.0/24", "eth0", "network-device-missing"),
+    ],
+)
+def test_variables_that_name_devices(name, right, wrong, rule):
+    assert rules(check_network_variables({name: right}, NODE)) == []
+    assert rules(check_network_variables({name: wrong}, NODE)) == [rule]
