@@ -1,18 +1,28 @@
-"""The checking commands as functions. Each returns a `Report`, or raises `EnvkitError`."""
+"""The checking commands as functions. Each returns a `Report`, or raises `EnvkitError`.
 
+With no `prefix` or `name`, the target is the environment of the Python that calls them.
+"""
+
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from envkit.checks.facts import Facts
 from envkit.checks.fixes import Fixes
 from envkit.checks.runner import STATIC_CHECKS, run_static
+from envkit.errors import EnvkitError
 from envkit.findings import Finding, Report
 from envkit.findings.selection import Selection
 from envkit.installed.activation import activate
-from envkit.installed.target import find_target
+from envkit.installed.target import Target, find_target
 from envkit.locks.choosing import choose_lock
+from envkit.locks.model import Choice
 from envkit.smoke.catalogue import SMOKE_CHECKS
+
+if TYPE_CHECKING:
+    from envkit.locks.snapshot import Snapshot
 
 
 def doctor(
@@ -26,7 +36,7 @@ def doctor(
 ) -> Report:
     """Run every static check that needs no lock. Changes nothing."""
     selection = Selection.parse(only, skip, STATIC_CHECKS)
-    target = find_target(prefix, name)
+    target = _target(prefix, name)
     report = run_static(Facts(target, deep=deep), None, Fixes.for_recorded_lock(target), selection)
     return replace(report, strict=strict).finished()
 
@@ -34,6 +44,11 @@ def doctor(
 def diff(
     *locks: str | Path,
     stack: str | None = None,
+    against: str | Path | None = None,
+    environment: str | None = None,
+    platform: str | None = None,
+    groups: str | Iterable[str] = (),
+    extras: str | Iterable[str] = (),
     prefix: str | Path | None = None,
     name: str | None = None,
     only: str | Iterable[str] = (),
@@ -41,11 +56,26 @@ def diff(
     deep: bool = False,
     strict: bool = False,
 ) -> Report:
-    """Compare an environment with a lock. Changes nothing."""
+    """Compare an environment with a lock, a listing, a snapshot or another environment. Changes nothing."""
     selection = Selection.parse(only, skip, STATIC_CHECKS)
-    return replace(
-        _diff(Facts(find_target(prefix, name), deep=deep), locks, stack, selection), strict=strict
-    ).finished()
+    if against:
+        from envkit.checks.against import diff_against
+
+        if stack or len(locks) > 1 or (locks and (prefix or name)):
+            raise EnvkitError("--against compares with one environment or one snapshot, and takes no lock")
+        report = diff_against(Path(locks[0]) if locks else _target(prefix, name), Path(against), selection, deep)
+    else:
+        choice = Choice.of(environment, platform, groups, extras)
+        report = _diff(Facts(_target(prefix, name), deep=deep), locks, stack, choice, selection)
+    return replace(report, strict=strict).finished()
+
+
+def snapshot(*, prefix: str | Path | None = None, name: str | None = None) -> "Snapshot":
+    """Record an environment and its host, with what `doctor` finds."""
+    from envkit.checks.snapshots import take_snapshot
+
+    facts = Facts(_target(prefix, name))
+    return take_snapshot(facts, run_static(facts, None, Fixes(target=facts.target), Selection()).finished().findings)
 
 
 def smoke(
@@ -64,7 +94,7 @@ def smoke(
     from envkit.smoke.runner import SmokeOptions, run_smoke
 
     selection = Selection.parse(only, skip, SMOKE_CHECKS)
-    target = find_target(prefix, name)
+    target = _target(prefix, name)
     options = SmokeOptions(
         selection=selection, build_ops=build_ops, require_gpu=require_gpu, timeout=timeout, progress=progress
     )
@@ -75,6 +105,10 @@ def smoke(
 def verify(
     *locks: str | Path,
     stack: str | None = None,
+    environment: str | None = None,
+    platform: str | None = None,
+    groups: str | Iterable[str] = (),
+    extras: str | Iterable[str] = (),
     prefix: str | Path | None = None,
     name: str | None = None,
     only: str | Iterable[str] = (),
@@ -90,8 +124,8 @@ def verify(
     from envkit.smoke.runner import SmokeOptions, run_smoke
 
     selection = Selection.parse(only, skip, STATIC_CHECKS + SMOKE_CHECKS)
-    facts = Facts(find_target(prefix, name), deep=deep)
-    static = _diff(facts, locks, stack, selection)
+    facts = Facts(_target(prefix, name), deep=deep)
+    static = _diff(facts, locks, stack, Choice.of(environment, platform, groups, extras), selection)
     options = SmokeOptions(
         selection=selection, build_ops=build_ops, require_gpu=require_gpu, timeout=timeout, progress=progress
     )
@@ -111,7 +145,16 @@ def _already_named(finding: Finding, static: Report) -> bool:
     return any((other.rule, other.severity) == (finding.rule, finding.severity) for other in static.findings)
 
 
-def _diff(facts: Facts, locks: Sequence[str | Path], stack: str | None, selection: Selection) -> Report:
-    lock = choose_lock(locks, stack, facts.target.state_folder)
-    arguments = (*map(str, locks), *(("--stack", stack) if stack else ()))
-    return run_static(facts, lock, Fixes.for_lock(facts.target, lock, arguments), selection)
+def _target(prefix: str | Path | None, name: str | None) -> Target:
+    return find_target(prefix or (None if name else sys.prefix), name)
+
+
+def _diff(facts: Facts, locks: Sequence[str | Path], stack: str | None, choice: Choice, selection: Selection) -> Report:
+    lock = choose_lock(locks, stack, facts.target.state_folder, python=facts.inventory.python, choice=choice)
+    arguments = (*map(str, locks), *(("--stack", stack) if stack else ()), *choice.arguments())
+    fixes = Fixes.for_lock(facts.target, lock, arguments)
+    if lock.snapshot:
+        from envkit.checks.against import live_against
+
+        return live_against(facts, lock.snapshot, lock.sources[0], fixes.sync(), selection)
+    return run_static(facts, lock, fixes, selection)

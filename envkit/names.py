@@ -71,7 +71,8 @@ def version_satisfies(manager: Manager, version: str, spec: str) -> bool:
     from packaging.specifiers import SpecifierSet
 
     try:
-        return SpecifierSet(spec).contains(version, prereleases=True)
+        # A bar is not PyPI's grammar. It stands for a lock that lists several versions.
+        return any(SpecifierSet(part).contains(version, prereleases=True) for part in spec.split("|"))
     except ValueError:
         return False
 
@@ -86,3 +87,21 @@ def numbers(version: str) -> tuple[int, ...]:
     """The leading numbers of a version, for those that are known to be plain: drivers, CUDA, glibc."""
     match = re.match(r"\d{1,9}(\.\d{1,9})*", version)
     return tuple(map(int, match[0].split("."))) if match else ()
+
+
+def marker_environment(python: str) -> dict[str, str]:
+    """What markers see in the target. The rest are facts of this machine."""
+    full = ".".join(map(str, (*numbers(python or platform.python_version()), 0, 0)[:3]))
+    return {
+        "python_version": full.rpartition(".")[0],
+        "python_full_version": full,
+        "implementation_version": full,
+        "implementation_name": "cpython",
+        "platform_python_implementation": "CPython",
+        "extra": "",
+    }
+
+
+def pip_name_in_conda_listing(name: str) -> str:
+    """conda renames a few of pip's packages when it lists them."""
+    return {"python-graphviz": "graphviz"}.get(name, name)

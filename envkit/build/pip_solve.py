@@ -1,10 +1,8 @@
 """Solving PyPI's part of a spec, for the stack's Python and on top of what conda provides."""
 
-import ast
 import os
 import platform
 import re
-import sys
 import zipfile
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +12,7 @@ from packaging.version import InvalidVersion, Version
 
 from envkit import process
 from envkit.build.pip_install import build_variables
+from envkit.build.pip_settings import pip_settings, remote_extra_indexes
 from envkit.build.spec import read_pyproject
 from envkit.errors import EnvkitError
 from envkit.installed.inventory import read_inventory
@@ -189,12 +188,9 @@ class PipSolver:
 
 
 def _index_settings() -> dict[str, str]:
-    """The site's pip mirror, for uv. Local folders stay out: other machines do not have them."""
-    outcome = process.run([sys.executable, "-m", "pip", "config", "list"], timeout=60)
-    rows = re.findall(r"^(global|install|:env:)\.([\w-]+)=('.*')$", outcome.output, re.MULTILINE)
-    rank = ["global", "install", ":env:"].index
-    settings = {key: ast.literal_eval(value) for _, key, value in sorted(rows, key=lambda row: rank(row[0]))}
-    remote = [url for url in settings.get("extra-index-url", "").split() if not url.startswith(("file:", "/"))]
+    """uv does not read pip's configuration."""
+    settings = pip_settings()
+    remote = remote_extra_indexes(settings)
     variables = {
         "UV_INDEX_URL": settings.get("index-url"),
         "UV_EXTRA_INDEX_URL": " ".join(remote),

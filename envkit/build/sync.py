@@ -13,6 +13,7 @@ from pathlib import Path
 from envkit import process
 from envkit.build.plan import Plan, make_plan, wanted_pins
 from envkit.build.removal import remove_paths, set_aside
+from envkit.build.venvs import find_python
 from envkit.checks.facts import Facts
 from envkit.checks.fixes import Fixes
 from envkit.checks.runner import gather
@@ -101,7 +102,7 @@ class Sync:
         if pip_pins := [pin for pin in plan.install if pin.manager == "pip"]:
             if not self.target.exists:
                 _check(
-                    process.run([sys.executable, "-m", "venv", prefix], timeout=_HELPER_TIMEOUT),
+                    process.run([find_python(self.lock.python), "-I", "-m", "venv", prefix], timeout=_HELPER_TIMEOUT),
                     "making a venv",
                 )
             self.progress(f"installing {len(pip_pins)} PyPI packages")
@@ -141,6 +142,10 @@ class Sync:
 
     def _refuse_the_impossible(self) -> None:
         prefix, lock = self.target.prefix, self.lock
+        if not lock.installable:
+            raise EnvkitError(f"{lock.sources[0]} does not say which of its packages to install. Export it first")
+        if not lock.of("conda") and not self.target.exists:
+            find_python(lock.python)
         if obstacles := lock.obstacles:
             pin = obstacles[0]
             needed = "version and build" if pin.manager == "conda" else "version"

@@ -7,11 +7,17 @@ from typing import Literal
 
 from envkit.errors import InputError
 from envkit.installed.distributions import name_of_record
-from envkit.installed.inventory import marker_environment
 from envkit.installed.model import Inventory, Package
 from envkit.locks.model import Coverage, Lock, Pin
 from envkit.locks.pip_spec import local_path, location_key, split_revision
-from envkit.names import build_satisfies, likely_pypi_name, pypi_name, same_channel, version_satisfies
+from envkit.names import (
+    build_satisfies,
+    likely_pypi_name,
+    marker_environment,
+    pypi_name,
+    same_channel,
+    version_satisfies,
+)
 
 Kind = Literal["missing", "extra", "version", "build", "channel", "hash", "source", "manager"]
 # pip freeze and pip-compile leave these out.
@@ -106,6 +112,8 @@ class _Comparison:
             python = Package(manager="conda", name="python", version=self._inventory.python)
             fits = version_satisfies("conda", python.version, pin.spec)
             return None if fits else Difference(kind="version", pin=pin, package=python)
+        if pin.key == ("conda", "pip") and not pin.spec and not self._inventory.conda:
+            return None  # It is only there to install the pip block, and a venv can do without.
         twin_key = ("pip", likely_pypi_name(pin.name) or "")
         twins = [package for package in self._installed.get(twin_key, []) if not package.owner]
         if pin.manager == "conda" and twins and twin_key not in self._pinned:

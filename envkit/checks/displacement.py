@@ -81,7 +81,9 @@ def _displaced(pairs: dict[str, str], linking: Linking, variables: Mapping[str, 
         file=first,
         clues=Clues(
             explains=frozenset({*paths, *names}),
-            follows=frozenset({pairs[first], *(f"version of {path}" for path in paths)}),
+            follows=frozenset(
+                {pairs[first], os.path.realpath(pairs[first]), *(f"version of {path}" for path in paths)}
+            ),
             strays=strays,
         ),
     )

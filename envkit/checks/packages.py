@@ -1,16 +1,19 @@
 """Findings for the differences between an environment and its lock."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from envkit.checks.comparison import Difference, compare, overwritten
 from envkit.checks.fixes import Fixes
+from envkit.checks.importance import importance
 from envkit.checks.records import UNFINISHED_SYNC
 from envkit.findings import Clues, Finding, Severity
 from envkit.installed.model import Inventory, Package
 from envkit.locks.model import Coverage, Lock, Pin, cannot_vouch
-from envkit.names import Manager, likely_pypi_name
+from envkit.names import Manager, likely_pypi_name, version_satisfies
 
-_RULES = {
+RULES = {
     "missing": "package-missing",
     "extra": "package-extra",
     "version": "package-version-mismatch",
@@ -26,11 +29,26 @@ def check_against_lock(lock: Lock, inventory: Inventory, fixes: Fixes) -> Iterat
     pinned = {pin.key for pin in lock.pins}
     # That pip's copy lies on conda's is a finding of its own.
     on_top = {pip.record for _, pip in overwritten(inventory) if pip.key not in pinned}
-    for difference in compare(lock, inventory):
-        if not (difference.kind == "extra" and difference.package and difference.package.record in on_top):
-            yield _finding(difference, lock, fixes)
+    differences = [
+        difference
+        for difference in compare(lock, inventory)
+        if not (difference.kind == "extra" and difference.package and difference.package.record in on_top)
+    ]
+    if lock.python and inventory.python and not version_satisfies("pip", inventory.python, lock.python):
+        wanted = lock.python.removeprefix("==").removesuffix(".*")
+        message = f"Python {inventory.python} is installed; the lock is for {wanted}."
+        yield Finding(
+            rule=RULES["version"], subject="python", message=message, fix="make the environment with that Python"
+        )
+    yield from by_importance([_finding(difference, lock, fixes) for difference in differences])
     yield from lock.remarks
     yield from _limits(lock, inventory)
+
+
+def by_importance(findings: Sequence[Finding]) -> list[Finding]:
+    ranked = [(importance(finding.subject), finding) for finding in findings]
+    ranked.sort(key=lambda pair: math.inf if pair[0] is None else pair[0])
+    return [replace(finding, minor=rank is None) for rank, finding in ranked]
 
 
 def _finding(difference: Difference, lock: Lock, fixes: Fixes) -> Finding:
@@ -50,7 +68,7 @@ def _finding(difference: Difference, lock: Lock, fixes: Fixes) -> Finding:
         elif lock.coverage(package.manager) < Coverage.LOCKED:
             severity = "warning"
     return Finding(
-        rule=_RULES[difference.kind],
+        rule=RULES[difference.kind],
         severity=severity,
         subject=difference.name,
         message=message,
@@ -68,7 +86,10 @@ def _clues(difference: Difference) -> Clues:
         topics |= {pin.key[1], likely_pypi_name(pin.key[1]) or pin.key[1]}
     # An absent or unlisted package may be one whose record is broken.
     follows = {f"record of {topic}" for topic in topics} if difference.kind in ("missing", "extra") else set()
-    return Clues(explains=topics if pin else frozenset(), follows=frozenset({*follows, UNFINISHED_SYNC}))
+    return Clues(
+        explains=topics if pin else frozenset(f"needs of {topic}" for topic in topics),
+        follows=frozenset({*follows, UNFINISHED_SYNC}),
+    )
 
 
 def _message(difference: Difference, pin: Pin, package: Package | None) -> str:

@@ -56,4 +56,6 @@ def _with_symptoms(cause: Finding, followers: Sequence[Finding]) -> Finding:
     lines = [f"{finding.rule}: {finding.message}" for finding in followers[:_SHOWN_SYMPTOMS]]
     if len(followers) > _SHOWN_SYMPTOMS:
         lines.append(f"{len(followers) - _SHOWN_SYMPTOMS} more findings follow from this")
-    return replace(cause, symptoms=(*cause.symptoms, *lines))
+    # A difference that breaks something else is not minor.
+    minor = cause.minor and all(finding.rule.startswith("requirement-") for finding in followers)
+    return replace(cause, symptoms=(*cause.symptoms, *lines), minor=minor)

@@ -6,10 +6,17 @@ from collections.abc import Iterator
 from envkit.checks.fixes import Fixes
 from envkit.findings import Clues, Finding
 from envkit.findings.model import first_few
-from envkit.installed.inventory import marker_environment
 from envkit.installed.model import Inventory, Package
 from envkit.locks.conda_spec import dependency_name
-from envkit.names import Manager, build_satisfies, likely_pypi_name, numbers, pypi_name, version_satisfies
+from envkit.names import (
+    Manager,
+    build_satisfies,
+    likely_pypi_name,
+    marker_environment,
+    numbers,
+    pypi_name,
+    version_satisfies,
+)
 
 _CONDA_SPEC = re.compile(r"\s*([^\s\[]*)\s*([^\s\[]*)")
 _ONLY_FOR_AN_EXTRA = re.compile(r";.*\bextra\s*==")
@@ -38,12 +45,13 @@ def check_requirements(inventory: Inventory, fixes: Fixes) -> Iterator[Finding]:
             or (name == "pydantic" and wanter.key[1] == "deepspeed")
         )
         topics = frozenset({name, likely_pypi_name(name) or name})
+        sole_wanter = {f"needs of {wanter.key[1]}"} if len(group) == 1 else set()
         yield Finding(
             rule=_RULE_BY_PACKAGE[name] if special else "requirement-unmet",
             subject=name,
             message=f"{needs}, but {state}.",
             fix=(fixes.conda if manager == "conda" else fixes.pip)("install", *dict.fromkeys(u[2] for u in group)),
-            clues=Clues(explains=topics, follows=topics | wanter.topics),
+            clues=Clues(explains=topics, follows=topics | wanter.topics | sole_wanter),
         )
 
 

@@ -90,7 +90,13 @@ def _linking(facts: Facts, lock: Lock | None, fixes: Fixes) -> Verdict:
 
 
 def _host(facts: Facts, lock: Lock | None, fixes: Fixes) -> Verdict:
-    return Verdict(findings=tuple(_host_findings(facts, fixes)), detail=f"glibc {facts.resources.glibc}")
+    findings = list(_host_findings(facts, fixes))
+    if lock and lock.facts:
+        from envkit.checks.side_by_side import stated_differences
+        from envkit.checks.snapshots import host_facts
+
+        findings += stated_differences(host_facts(facts), dict(lock.facts))
+    return Verdict(findings=tuple(findings), detail=f"glibc {facts.resources.glibc}")
 
 
 def _host_findings(facts: Facts, fixes: Fixes) -> Iterator[Finding]:
@@ -129,9 +135,7 @@ def _gpu(facts: Facts, lock: Lock | None, fixes: Fixes) -> Verdict:
     if torch and (driver.gpus or (torch.cuda and driver.version)):
         from_table = entry_for(torch.package.version, table()["torch_architectures"].get(torch.cuda, {}))
         findings += gpus.check_fit(driver, torch, torch.architectures() or from_table or [], fixes)
-    names = [gpu.name or "GPU" for gpu in driver.gpus]
-    cards = [f"{names.count(name)} x {name}" for name in dict.fromkeys(names)]
-    detail = ", ".join([f"driver {driver.version or 'of unknown version'}", *cards])
+    detail = ", ".join([f"driver {driver.version or 'of unknown version'}", *driver.cards()])
     return Verdict(findings=tuple(findings), detail=detail, skipped_because=gpus.reason_for_no_gpu(driver))
 
 

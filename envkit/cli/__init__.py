@@ -8,12 +8,22 @@ from typing import Annotated
 import typer
 
 from envkit import __version__
-from envkit.cli import diff, doctor, lock, rules, smoke, sync, verify
+from envkit.cli import diff, doctor, freeze, lock, rules, smoke, snapshot, sync, verify
 from envkit.cli.output import complain
 from envkit.errors import EnvkitError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (doctor.doctor, diff.diff, smoke.smoke, verify.verify, sync.sync, lock.lock, rules.rules):
+for command in (
+    doctor.doctor,
+    diff.diff,
+    smoke.smoke,
+    verify.verify,
+    sync.sync,
+    lock.lock,
+    freeze.freeze,
+    snapshot.snapshot,
+    rules.rules,
+):
     app.command()(command)
 
 

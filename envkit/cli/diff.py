@@ -1,3 +1,8 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
 from envkit.cli import options
 from envkit.cli.output import finish
 
@@ -7,21 +12,43 @@ def diff(
     stack: options.Stack = None,
     prefix: options.Prefix = None,
     name: options.Name = None,
+    against: Annotated[
+        Path | None, Option(metavar="OTHER", help="Compare with a snapshot or another environment, and its host.")
+    ] = None,
+    environment: options.Environment = None,
+    platform: options.Platform = None,
+    groups: options.Groups = None,
+    extras: options.Extras = None,
+    show_all: options.All = False,
     only: options.Only = None,
     skip: options.Skip = None,
     deep: options.Deep = False,
     strict: options.Strict = False,
     output_format: options.OutputFormat = options.Format.text,
 ) -> None:
-    """Compare an environment with a lock. Changes nothing.
+    """Compare an environment with a lock, a listing, a snapshot or another environment. Changes nothing.
 
     Checks: packages, files, imports, linking, host.
 
     Example: envkit diff conda-lock.yml requirements.txt --prefix ~/envs/train
+
+    Example: envkit diff fails.json --against works.json
     """
     from envkit import api
 
     report = api.diff(
-        *locks or (), stack=stack, prefix=prefix, name=name, only=only or (), skip=skip or (), deep=deep, strict=strict
+        *locks or (),
+        stack=stack,
+        against=against,
+        environment=environment,
+        platform=platform,
+        groups=groups or (),
+        extras=extras or (),
+        # Two snapshots need no environment.
+        prefix=None if against and locks and not (prefix or name) else options.chosen_prefix(prefix, name),
+        only=only or (),
+        skip=skip or (),
+        deep=deep,
+        strict=strict,
     )
-    finish(report, output_format)
+    finish(report, output_format, show_all)

@@ -19,5 +19,7 @@ def doctor(
     """
     from envkit import api
 
-    report = api.doctor(prefix=prefix, name=name, only=only or (), skip=skip or (), deep=deep, strict=strict)
+    report = api.doctor(
+        prefix=options.chosen_prefix(prefix, name), only=only or (), skip=skip or (), deep=deep, strict=strict
+    )
     finish(report, output_format)

@@ -10,13 +10,16 @@ from typer import Argument, Option
 class Format(str, Enum):
     text = "text"
     json = "json"
+    markdown = "markdown"
+    junit = "junit"
 
 
 Locks = Annotated[
     list[Path] | None,
     Argument(
         metavar="[LOCK]...",
-        help="Lock files or a folder of them. Default: those in this folder, or else the one that sync recorded.",
+        help="Locks or listings, a folder of them, or - for standard input. "
+        "Default: those in this folder, or else the one that sync recorded.",
     ),
 ]
 Stack = Annotated[
@@ -36,3 +39,22 @@ BuildOps = Annotated[
 ]
 RequireGpu = Annotated[bool, Option("--require-gpu", help="Exit 1 when no GPU was tested.")]
 Timeout = Annotated[float | None, Option(metavar="SECONDS", min=1, max=86400, help="The time limit of each probe.")]
+All = Annotated[bool, Option("--all", help="Show every difference, and not only those that matter most.")]
+Environment = Annotated[
+    str | None, Option("--environment", "-e", metavar="NAME", help="The environment of a pixi.lock.")
+]
+Platform = Annotated[
+    str | None, Option("--platform", metavar="NAME", help="For a pixi.lock with several entries for this platform.")
+]
+Groups = Annotated[
+    list[str] | None,
+    Option("--group", metavar="NAME", help="A group or category of the lock, in place of its default ones."),
+]
+Extras = Annotated[list[str] | None, Option("--extra", metavar="NAME", help="An extra of the locked project.")]
+
+
+def chosen_prefix(prefix: Path | None, name: str | None) -> Path:
+    """On the command line, the default is the active environment."""
+    from envkit.installed.target import choose_target
+
+    return choose_target(prefix, name).prefix

@@ -11,6 +11,7 @@ import typer
 from envkit.cli.options import Format
 from envkit.findings import Report
 from envkit.redact import Redactor
+from envkit.report import render
 from envkit.report.plain import printable
 
 _WIDEST = 110
@@ -38,27 +39,23 @@ def say(message: str) -> None:
     write(printable(Redactor()(message)) + "\n")
 
 
-def finish(report: Report, output_format: Format) -> NoReturn:
-    if output_format is Format.json:
-        from envkit.report.as_json import render_json
-
-        write(render_json(report))
+def finish(report: Report, output_format: Format, show_all: bool = False) -> NoReturn:
+    width = min(shutil.get_terminal_size((_WIDEST, 24)).columns, _WIDEST)
+    if output_format is Format.text and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        write(_in_colour(report, width, show_all))
     else:
-        write(_as_text(report))
+        write(render(report, output_format.value, show_all=show_all, width=width))
     raise typer.Exit(0 if report.ok else 1)
 
 
-def _as_text(report: Report) -> str:
-    from envkit.report.as_text import render_text
-
-    lines = render_text(report, min(shutil.get_terminal_size((_WIDEST, 24)).columns, _WIDEST))
-    if not sys.stdout.isatty() or os.environ.get("NO_COLOR"):
-        return "".join("".join(text for text, _ in line) + "\n" for line in lines)
+def _in_colour(report: Report, width: int, show_all: bool) -> str:
     from rich.console import Console
     from rich.text import Text
 
+    from envkit.report.as_text import render_text
+
     console = Console(soft_wrap=True)
     with console.capture() as capture:
-        for line in lines:
+        for line in render_text(report, width, show_all):
             console.print(Text.assemble(*line))
     return capture.get()

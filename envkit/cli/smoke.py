@@ -22,8 +22,7 @@ def smoke(
     from envkit import api
 
     report = api.smoke(
-        prefix=prefix,
-        name=name,
+        prefix=options.chosen_prefix(prefix, name),
         only=only or (),
         skip=skip or (),
         build_ops=build_ops,

@@ -15,6 +15,10 @@ def sync(
     stack: options.Stack = None,
     prefix: options.Prefix = None,
     name: options.Name = None,
+    environment: options.Environment = None,
+    platform: options.Platform = None,
+    groups: options.Groups = None,
+    extras: options.Extras = None,
     deep: options.Deep = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Change an existing environment without asking.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and change nothing.")] = False,
@@ -24,11 +28,17 @@ def sync(
     Example: envkit sync --stack cuda12 --prefix ~/envs/train
     """
     from envkit.build.sync import ACTIVATION_SCRIPT, Sync
+    from envkit.build.venvs import for_venv
+    from envkit.installed.inventory import read_inventory
     from envkit.installed.target import choose_target
     from envkit.locks.choosing import choose_lock
+    from envkit.locks.model import Choice
 
     target = choose_target(prefix, name)
-    lock = choose_lock(locks or (), stack, target.state_folder)
+    choice = Choice.of(environment, platform, groups or (), extras or ())
+    lock = for_venv(
+        choose_lock(locks or (), stack, target.state_folder, python=read_inventory(target).python, choice=choice)
+    )
     work = Sync(target=target, lock=lock, deep=deep, progress=progress)
     plan, existed = work.plan(), target.exists
     say("\n".join([f"environment  {target.prefix}", *(f"against      {source}" for source in lock.sources)]))

@@ -7,6 +7,11 @@ def verify(
     stack: options.Stack = None,
     prefix: options.Prefix = None,
     name: options.Name = None,
+    environment: options.Environment = None,
+    platform: options.Platform = None,
+    groups: options.Groups = None,
+    extras: options.Extras = None,
+    show_all: options.All = False,
     only: options.Only = None,
     skip: options.Skip = None,
     build_ops: options.BuildOps = False,
@@ -25,8 +30,11 @@ def verify(
     report = api.verify(
         *locks or (),
         stack=stack,
-        prefix=prefix,
-        name=name,
+        environment=environment,
+        platform=platform,
+        groups=groups or (),
+        extras=extras or (),
+        prefix=options.chosen_prefix(prefix, name),
         only=only or (),
         skip=skip or (),
         build_ops=build_ops,
@@ -36,4 +44,4 @@ def verify(
         strict=strict,
         progress=progress,
     )
-    finish(report, output_format)
+    finish(report, output_format, show_all)

@@ -35,6 +35,10 @@ class Finding:
     line: int | None = None
     evidence: tuple[str, ...] = ()
     symptoms: tuple[str, ...] = ()
+    # For a difference between two environments: the value here, and there.
+    sides: tuple[str, str] | None = None
+    # A difference in something that seldom decides whether a job runs.
+    minor: bool = False
     clues: Clues = field(default=Clues(), repr=False, compare=False)
 
 
@@ -76,8 +80,9 @@ class Report:
                 file=finding.file and hide(finding.file),
                 evidence=tuple(map(hide, finding.evidence)),
                 symptoms=tuple(map(hide, finding.symptoms)),
+                sides=finding.sides and (hide(finding.sides[0]), hide(finding.sides[1])),
             )
-            for finding in sorted(self.findings, key=lambda finding: SEVERITIES.index(finding.severity))
+            for finding in sorted(self.findings, key=_place)
         )
         checks = (
             replace(check, reason=check.reason and hide(check.reason), detail=check.detail and hide(check.detail))
@@ -89,6 +94,13 @@ class Report:
             checks=tuple(checks),
             compared_with=tuple(map(hide, self.compared_with)),
         )
+
+
+def _place(finding: Finding) -> float:
+    """By severity, but an extra MPI comes before the wrong version of a small library."""
+    if finding.severity == "warning" and finding.rule.startswith("package-") and not finding.minor:
+        return 0.25
+    return SEVERITIES.index(finding.severity) + 0.5 * finding.minor
 
 
 def status_of(findings: Iterable[Finding]) -> Status:

@@ -10,7 +10,7 @@ def _covers(word: str, name: str) -> bool:
     return name == word or name.startswith(f"{word}.")
 
 
-def _words(values: str | Iterable[str]) -> tuple[str, ...]:
+def words(values: str | Iterable[str]) -> tuple[str, ...]:
     joined = values if isinstance(values, str) else ",".join(values)
     return tuple(word.strip().lower() for word in joined.split(",") if word.strip())
 
@@ -22,7 +22,7 @@ class Selection:
 
     @classmethod
     def parse(cls, only: str | Iterable[str], skip: str | Iterable[str], known: Sequence[str]) -> "Selection":
-        selection = cls(only=_words(only), skip=_words(skip))
+        selection = cls(only=words(only), skip=words(skip))
         for word in selection.only + selection.skip:
             if not any(_covers(word, name) for name in known):
                 group = word.partition(".")[0]

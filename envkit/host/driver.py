@@ -39,6 +39,10 @@ class Driver:
     has_device_files: bool = False
     failure: str | None = None
 
+    def cards(self) -> list[str]:
+        names = [gpu.name or "GPU" for gpu in self.gpus]
+        return [f"{names.count(name)} x {name}" for name in dict.fromkeys(names)]
+
 
 def query_driver(target: Target, variables: Mapping[str, str]) -> Driver:
     # envkit's own Python, which works when the target's does not.

@@ -60,6 +60,13 @@ def _conda_files(package: Package, prefix: str) -> list[Promise]:
         entries = []
     if not entries:
         return [Promise(_join(prefix, path)) for path in package.files]
+    # For a noarch package, conda itself records the paths as they were in the archive.
+    site = next((path.partition("site-packages/")[0] for path in package.files if "site-packages/" in path), "")
+    for entry in entries:
+        if entry.path.startswith("site-packages/"):
+            entry.path = site + entry.path
+        elif entry.path.startswith("python-scripts/") and entry.path not in package.files:
+            entry.path = "bin" + entry.path.removeprefix("python-scripts")
     return [_conda_promise(_join(prefix, entry.path), entry) for entry in entries]
 
 

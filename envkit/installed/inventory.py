@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import platform
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -90,16 +89,3 @@ def _with_owner(distribution: Package, owners: dict[str, Package], prefix: Path)
         if not promise or promise.sha256 not in (None, hashlib.sha256(read_small(path).encode()).hexdigest()):
             return distribution
     return replace(distribution, owner=owner.name, url="", editable=False)
-
-
-def marker_environment(python: str) -> dict[str, str]:
-    """What markers see in the target. The rest are facts of this machine."""
-    full = ".".join(map(str, (*numbers(python or platform.python_version()), 0, 0)[:3]))
-    return {
-        "python_version": full.rpartition(".")[0],
-        "python_full_version": full,
-        "implementation_version": full,
-        "implementation_name": "cpython",
-        "platform_python_implementation": "CPython",
-        "extra": "",
-    }

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from envkit.errors import EnvkitError, InputError
+from envkit.files import display_name
 from envkit.locks import stacks
-from envkit.locks.model import Lock, merge
+from envkit.locks.model import Choice, Lock, merge
 from envkit.locks.reading import read_lock
 from envkit.names import host_subdir
 
@@ -18,10 +19,15 @@ def strongest_set(folder: Path) -> list[Path]:
         return [folder / name for name in names if os.path.isfile(folder / name)][:1]
 
     conda = first(stacks.CONDA_LOCK, f"conda-{host_subdir()}.lock", stacks.ENVIRONMENT, "environment.yaml")
-    return conda + first(stacks.REQUIREMENTS) + first(stacks.SOURCE_REQUIREMENTS)
+    if not first(stacks.CONDA_LOCK) and (pixi := first("pixi.lock")):
+        return pixi
+    others = [] if first(stacks.CONDA_LOCK) else first("pylock.toml", "uv.lock", "poetry.lock")
+    return conda + (others or first(stacks.REQUIREMENTS) + first(stacks.SOURCE_REQUIREMENTS))
 
 
-def choose_lock(given: Sequence[str | Path], stack: str | None, recorded_in: Path) -> Lock:
+def choose_lock(
+    given: Sequence[str | Path], stack: str | None, recorded_in: Path, *, python: str = "", choice: Choice | None = None
+) -> Lock:
     """The files given, merged; else the strongest set in this folder; else the one that sync recorded."""
     paths = strongest_set(stacks.lock_folder(stack)) if stack else []
     # An image is compared with its own lock, whichever folder it is run from.
@@ -37,7 +43,7 @@ def choose_lock(given: Sequence[str | Path], stack: str | None, recorded_in: Pat
             "nothing to compare with: this folder has no lock, and sync recorded none in the environment. "
             "Name a lock file, or give --stack"
         )
-    lock = merge([read_lock(path) for path in paths])
-    if not any(not pin.optional for pin in lock.pins):
-        raise InputError(", ".join(map(str, paths)), "lists no packages, so there is nothing to compare")
+    lock = merge([read_lock(path, python=python, choice=choice or Choice()) for path in paths])
+    if lock.installable and not lock.snapshot and all(pin.optional for pin in lock.pins):
+        raise InputError(", ".join(map(display_name, paths)), "lists no packages, so there is nothing to compare")
     return lock

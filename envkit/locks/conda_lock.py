@@ -51,6 +51,11 @@ def read_conda_lock(raw: dict[str, Any], source: Source) -> Lock:
         raise wrong_platform(source, {row.platform for row in document.package})
     # As `conda-lock install` does. A package has one row for each category that it is in.
     categories = {"main", "dev"}
+    if source.choice.groups or source.choice.extras:
+        from envkit.locks.choices import chosen
+
+        asked = (*source.choice.groups, *source.choice.extras)
+        categories = {"main", *asked, *chosen(source, "group", asked, {row.category for row in document.package})}
     pins: dict[object, Pin] = {}
     for row, line in sorted(ours, key=lambda item: item[0].category not in categories):
         try:
@@ -59,9 +64,9 @@ def read_conda_lock(raw: dict[str, Any], source: Source) -> Lock:
             raise InputError(source.name, f"the URL of {row.name} is wrong: {error}", line) from None
         pins.setdefault(pin.key, replace(pin, optional=row.category not in categories))
     present = sorted({row.category for row, _ in ours})
-    chosen = f", categories {', '.join(c for c in present if c in categories)}" if len(present) > 1 else ""
+    selection = f", categories {', '.join(c for c in present if c in categories)}" if len(present) > 1 else ""
     return Lock(
-        sources=(f"{source.name} (conda-lock, {source.subdir}{chosen})",),
+        sources=(f"{source.name} (conda-lock, {source.subdir}{selection})",),
         pins=tuple(pins.values()),
         conda=Coverage.LOCKED,
         pip=Coverage.LOCKED if any(pin.manager == "pip" for pin in pins.values()) else Coverage.NOTHING,

@@ -31,6 +31,8 @@ def pin_from_spec(text: str, file: str | None = None, line: int | None = None) -
     name = spec.name.as_package_name()
     if name is None or not name.normalized:
         raise ValueError("it names no package")
+    if spec.version and not re.search(r"[\d*]", str(spec.version)):
+        raise ValueError("what follows the name is not a version")
     return Pin(
         manager="conda",
         name=name.normalized,

@@ -10,6 +10,7 @@ from envkit.locks.conda_spec import pin_from_spec
 from envkit.locks.model import Coverage, Lock, Pin, Source, coverage_of, unreadable_line
 from envkit.locks.platforms import refuse_other_platform, selector_holds
 from envkit.locks.requirements import read_lines
+from envkit.names import pip_name_in_conda_listing
 from envkit.yamlfile import line_of
 
 _SELECTOR_COMMENT = re.compile(r"#\s*\[([\w ()-]+)\]\s*$")
@@ -58,7 +59,7 @@ def read_environment_yml(document: dict[str, Any], source: Source) -> Lock:
     channels = document.get("channels")
     return replace(
         pip,
-        pins=(*pins, *pip.pins),
+        pins=(*pins, *(replace(pin, name=pip_name_in_conda_listing(pin.name)) for pin in pip.pins)),
         conda=conda,
         channels=tuple(str(c) for c in channels if c != "nodefaults") if isinstance(channels, list) else (),
         remarks=(*remarks, *pip.remarks),

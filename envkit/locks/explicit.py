@@ -1,5 +1,6 @@
 """Lists of conda URLs under an @EXPLICIT line."""
 
+import re
 from dataclasses import replace
 
 from envkit.locks.conda_spec import pin_from_url, subdir_of
@@ -8,6 +9,11 @@ from envkit.locks.platforms import wrong_platform
 from envkit.locks.requirements import read_lines
 
 _PIP_COMMENT = "# pip "
+
+
+def is_list_of_urls(text: str) -> bool:
+    """micromamba leaves the @EXPLICIT line out."""
+    return bool(re.search(r"^[ \t]*\w+://\S+/(noarch|\w+-\w+)/\S+\.(conda|tar\.bz2)(#\S*)?[ \t]*$", text, re.MULTILINE))
 
 
 def read_explicit(source: Source) -> Lock:

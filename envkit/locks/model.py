@@ -2,9 +2,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from envkit.findings import Finding
+from envkit.findings.selection import words
 from envkit.names import Manager, normal_name
+
+if TYPE_CHECKING:
+    from envkit.locks.snapshot import Snapshot
 
 
 class Coverage(IntEnum):
@@ -74,6 +79,13 @@ class Lock:
     pip_options: tuple[str, ...] = ()
     # Lines that were not understood, and what the file cannot vouch for.
     remarks: tuple[Finding, ...] = ()
+    # The Pythons that it is for, as PyPI writes a range, where conda's python is not among its pins.
+    python: str = ""
+    # What a pasted report says of its host.
+    facts: tuple[tuple[str, str], ...] = ()
+    snapshot: "Snapshot | None" = None
+    # False where the file does not say which of its packages belong together.
+    installable: bool = True
 
     @property
     def obstacles(self) -> list[Pin]:
@@ -83,13 +95,42 @@ class Lock:
 
     @property
     def is_exact(self) -> bool:
-        return not self.obstacles and not any(remark.rule == "lock-line-unreadable" for remark in self.remarks)
+        return (
+            self.installable
+            and not self.obstacles
+            and not any(remark.rule == "lock-line-unreadable" for remark in self.remarks)
+        )
 
     def coverage(self, manager: Manager) -> Coverage:
         return self.conda if manager == "conda" else self.pip
 
     def of(self, manager: Manager) -> list[Pin]:
         return [pin for pin in self.pins if pin.manager == manager]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """Which part of a lock that holds several environments is meant."""
+
+    environment: str = ""
+    platform: str = ""
+    groups: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls, environment: str | None, platform: str | None, groups: str | Iterable[str], extras: str | Iterable[str]
+    ) -> "Choice":
+        return cls(environment=environment or "", platform=platform or "", groups=words(groups), extras=words(extras))
+
+    def arguments(self) -> list[str]:
+        given = {
+            "environment": self.environment,
+            "platform": self.platform,
+            "group": ",".join(self.groups),
+            "extra": ",".join(self.extras),
+        }
+        return [f"--{option}={value}" for option, value in given.items() if value]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +141,8 @@ class Source:
     text: str
     folder: Path
     subdir: str
+    python: str = ""
+    choice: Choice = Choice()
 
 
 def merge(locks: Sequence[Lock]) -> Lock:
@@ -111,6 +154,10 @@ def merge(locks: Sequence[Lock]) -> Lock:
         channels=tuple(dict.fromkeys(channel for lock in locks for channel in lock.channels)),
         pip_options=tuple(dict.fromkeys(option for lock in locks for option in lock.pip_options)),
         remarks=tuple(dict.fromkeys(remark for lock in locks for remark in lock.remarks)),
+        python=",".join(dict.fromkeys(lock.python for lock in locks if lock.python)),
+        facts=tuple(fact for lock in locks for fact in lock.facts),
+        snapshot=locks[0].snapshot if len(locks) == 1 else None,
+        installable=all(lock.installable for lock in locks),
     )
 
 

@@ -2,13 +2,15 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
 from packaging.markers import Marker
 from packaging.requirements import Requirement
 
-from envkit.locks.model import Pin
+from envkit.errors import InputError
+from envkit.locks.model import Pin, Source
 
 _ARCHIVE = re.compile(r"([\w.]+)-(\d[^-]*)-.+\.whl|(.+?)-(\d[\w.!+]*)\.(?:tar\.gz|zip|tar\.bz2)")
 _LOCATION = re.compile(r"[a-z][a-z+]*://|file:|git\+|\.{1,2}(/|$|\[)|[/~]|[\w.-]+/|[\w.+-]+\.(whl|tar\.gz|zip)$")
@@ -74,6 +76,20 @@ def _pin_from_location(location: str, folder: Path, *, name: str, extras: str, m
         extras=tuple(extra.strip() for extra in extras.split(",") if extra.strip()),
         editable=editable,
     )
+
+
+def located_pin(pin: Pin, location: str, source: Source, *, editable: bool = False) -> Pin:
+    """A lock's entry that is not from an index. uv, pixi and Poetry write a commit after a #."""
+    if repository := re.fullmatch(r"(git\+[^?#]*)(?:\?([^#]*))?#([0-9a-f]{7,64})", location):
+        inner = parse_qs(repository[2] or "").get("subdirectory")
+        location = f"{split_revision(repository[1])[0]}@{repository[3]}" + (
+            f"#subdirectory={inner[0]}" if inner else ""
+        )
+    try:
+        found = _pin_from_location(location, source.folder, name=pin.name, extras="", marker="", editable=editable)
+    except ValueError as error:
+        raise InputError(source.name, f"the location of {pin.name} is wrong: {error}") from None
+    return replace(pin, url=found.url, editable=editable)
 
 
 def local_path(url: str) -> Path | None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from envkit.errors import InputError
+from envkit.findings import Finding
 from envkit.locks.model import Pin, Source
 
 _TELLTALES = {
@@ -31,6 +32,27 @@ def refuse_other_platform(source: Source, pins: Sequence[Pin], prefix: str = "")
         platforms = ["Windows"]
     if platforms and source.subdir not in platforms:
         raise wrong_platform(source, platforms)
+
+
+def refuse_foreign_wheels(source: Source, packages: Sequence[Sequence[str]]) -> None:
+    """pip's own lock states no platform. Each item is the wheels of a package that has no source archive."""
+    machine = {"64": "x86_64"}.get(source.subdir.partition("-")[2], source.subdir.partition("-")[2])
+    tags = [[name.removesuffix(".whl").rpartition("-")[2] for name in wheels] for wheels in packages if wheels]
+    compiled = {tag for some in tags for tag in some} - {"any"}
+    if compiled and not any("linux" in tag and tag.endswith(machine) for tag in compiled):
+        raise wrong_platform(source, sorted(compiled)[:3])
+
+
+def other_system_remarks(source: Source, pins: Sequence[Pin]) -> list[Finding]:
+    """Most of pip's versions mean the same everywhere, so such a listing is still compared."""
+    systems = {"pywin32": "Windows", "pywinpty": "Windows", "pyreadline3": "Windows", "appnope": "macOS"}
+    for pin in pins:
+        if pin.manager == "pip" and pin.key[1] in systems and not pin.marker and not pin.optional:
+            message = (
+                f"It lists {pin.name}, so it was made on {systems[pin.key[1]]}. Some differences follow from that."
+            )
+            return [Finding(rule="lock-other-platform", severity="warning", subject=source.name, message=message)]
+    return []
 
 
 def selector_holds(selector: str, subdir: str) -> bool:

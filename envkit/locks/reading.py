@@ -1,40 +1,108 @@
 """Recognising a file by its content, and handing it to its reader."""
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from envkit.errors import InputError
 from envkit.files import display_name, read_text
-from envkit.locks.model import Lock, Source
+from envkit.findings.model import first_few
+from envkit.locks.model import Choice, Lock, Source, cannot_vouch
+from envkit.locks.pasted import unwrap
+from envkit.locks.platforms import other_system_remarks
 from envkit.names import host_subdir
 from envkit.yamlfile import load_yaml
+
+MAX_LINES = 500_000
+_NO_CHOICE = Choice()
 
 
 def _has(pattern: str, text: str) -> bool:
     return re.search(pattern, text, re.MULTILINE | re.IGNORECASE) is not None
 
 
-def read_lock(path: Path, subdir: str | None = None) -> Lock:
-    source = Source(name=display_name(path), text=read_text(path), folder=path.parent, subdir=subdir or host_subdir())
-    kind, lock = _read(source)
-    if lock.remarks and not lock.pins:
-        first = lock.remarks[0]
-        raise InputError(source.name, f"is no lock or listing that envkit knows. {first.message}", first.line)
-    return lock if lock.sources else replace(lock, sources=(f"{source.name} ({kind})",))
+def read_lock(path: Path, subdir: str | None = None, *, python: str = "", choice: Choice = _NO_CHOICE) -> Lock:
+    name, text = display_name(path), read_text(path)
+    if text.count("\n") > MAX_LINES:
+        raise InputError(name, f"has more than the limit of {MAX_LINES:,} lines")
+    text, prose = unwrap(text)
+    source = Source(name=name, text=text, folder=path.parent, subdir=subdir or host_subdir(), python=python)
+    kind, lock = _read(replace(source, choice=choice))
+    unreadable = [remark for remark in lock.remarks if remark.rule == "lock-line-unreadable"]
+    if unreadable and (not lock.pins or len(unreadable) > max(len(lock.pins), 10)):
+        first = unreadable[0]
+        raise InputError(name, f"is no lock or listing that envkit knows. {first.message}", first.line)
+    remarks = [*lock.remarks, *other_system_remarks(source, lock.pins)]
+    if prose and kind != "collect_env or ds_report":
+        numbers = first_few([str(number) for number in prose])
+        remarks.append(cannot_vouch(name, f"Line {numbers}: taken as a title or as prose, and not compared."))
+    return replace(lock, sources=lock.sources or (f"{name} ({kind})",), remarks=tuple(remarks))
 
 
 def _read(source: Source) -> tuple[str, Lock]:
-    from envkit.locks import conda_lock, environment_yml, explicit, requirements
+    text = source.text
+    if re.match(r'\s*(\{\s*["}]|\[\s*[{\]])', text):
+        return _read_json(source)
+    if _has(r"^[ \t]*\[\[packages?\]\]|^lock-version *=", text):
+        return _read_toml(source)
+    from envkit.locks import bug_reports, explicit, listings, requirements
 
-    if _has(r"^[ \t]*@EXPLICIT[ \t]*$", source.text):
+    if _has(r"^[ \t]*@EXPLICIT[ \t]*$", text) or explicit.is_list_of_urls(text):
         return "explicit conda list", explicit.read_explicit(source)
-    if _has(r"^[ \t]*(dependencies|package|channels)[ \t]*:", source.text):
-        document = load_yaml(source.text, source.name)
-        document = {key.lower(): value for key, value in document.items()} if isinstance(document, dict) else {}
-        if "package" in document:
-            return "conda-lock", conda_lock.read_conda_lock(document, source)
-        if "dependencies" in document:
-            return "conda environment", environment_yml.read_environment_yml(document, source)
-        raise InputError(source.name, "is YAML, but has no 'dependencies' or 'package' at its top level")
+    if _has(r"^[ \t]*(dependencies|packages?|channels|environments)[ \t]*:", text):
+        return _read_mapping(load_yaml(text, source.name), source)
+    if bug_reports.is_bug_report(text):
+        return "collect_env or ds_report", bug_reports.read_bug_report(source)
+    if _has(r"^[ \t]*(--hash|-[rce] )", text):
+        return "requirements", requirements.read_requirements(source)
+    if listings.is_conda_table(text):
+        return "conda list", listings.read_conda_table(source)
+    if listings.is_pip_table(text):
+        return "pip list", listings.read_pip_table(source)
+    if listings.is_conda_export(text):
+        return "conda list --export", listings.read_conda_export(source)
     return "requirements", requirements.read_requirements(source)
+
+
+def _read_json(source: Source) -> tuple[str, Lock]:
+    from envkit.locks import listings, snapshot
+
+    try:
+        document = json.loads(source.text)
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", "it is nested too deeply")
+        raise InputError(source.name, f"is not valid JSON: {cause}", getattr(error, "lineno", None)) from None
+    if isinstance(document, dict) and snapshot.is_snapshot(document):
+        return "snapshot", snapshot.snapshot_from(document, source.name).as_lock()
+    entries = document if isinstance(document, list) else document.get("packages")
+    if isinstance(entries, list):
+        return "JSON list", listings.read_json_list(entries, source)
+    return _read_mapping(load_yaml(source.text, source.name), source)
+
+
+def _read_toml(source: Source) -> tuple[str, Lock]:
+    from envkit.locks import choices, poetry_lock, pylock, uv_lock
+
+    document = choices.load_toml(source.text, source.name)
+    if "lock-version" in document:
+        return "pylock.toml", pylock.read_pylock(document, source)
+    if "metadata" in document:
+        return "poetry.lock", poetry_lock.read_poetry_lock(document, source)
+    if "version" in document:
+        return "uv.lock", uv_lock.read_uv_lock(document, source)
+    raise InputError(source.name, "is TOML, but no whole pylock.toml, uv.lock or poetry.lock")
+
+
+def _read_mapping(document: Any, source: Source) -> tuple[str, Lock]:
+    from envkit.locks import conda_lock, environment_yml, pixi_lock
+
+    document = {key.lower(): value for key, value in document.items()} if isinstance(document, dict) else {}
+    if "environments" in document:
+        return "pixi.lock", pixi_lock.read_pixi_lock(document, source)
+    if "package" in document:
+        return "conda-lock", conda_lock.read_conda_lock(document, source)
+    if "dependencies" in document:
+        return "conda environment", environment_yml.read_environment_yml(document, source)
+    raise InputError(source.name, "has no 'dependencies', 'package' or 'environments' at its top level")

@@ -10,8 +10,9 @@ from pathlib import Path
 from envkit.errors import InputError
 from envkit.files import read_text
 from envkit.findings import Finding
-from envkit.locks.model import Coverage, Lock, Pin, Source, coverage_of, unreadable_line
-from envkit.locks.pip_spec import pin_from_requirement
+from envkit.findings.model import counted, first_few
+from envkit.locks.model import Coverage, Lock, Pin, Source, cannot_vouch, coverage_of, unreadable_line
+from envkit.locks.pip_spec import local_path, pin_from_requirement
 
 # Comments by which envkit's own files say what they are.
 COMPLETE_MARK = "# These are all of the environment's PyPI packages."
@@ -29,6 +30,8 @@ _GLOBAL_OPTIONS = {
     *("--index-url", "--extra-index-url", "--find-links", "--no-index", "--trusted-host", "--pre"),
     *("--no-binary", "--only-binary", "--prefer-binary", "--use-feature", "--require-hashes"),
 }
+# Where conda built a package. pip freeze prints it in place of the version.
+_BUILD_FOLDER = re.compile(r"file://.*(/work(/|$)|/(croot|conda-bld|feedstock_root|rattler-build\w*|ci\w*)/)")
 _EDITABLE_COMMENT = re.compile(r"#+ Editable .*\(([\w.-]+)==([^)]+)\)")
 
 
@@ -46,13 +49,20 @@ def read_lines(lines: Iterable[tuple[int | None, str]], source: Source) -> Lock:
     reader = _Reader()
     reader.read(lines, source.name, source.folder, (os.path.realpath(source.name),), optional=False)
     coverage = coverage_of(reader.pins)
+    built = {pin for pin in reader.pins if pin.name and _is_conda_build_folder(pin)}
+    unknown = [pin.name for pin in reader.pins if pin in built and not pin.spec]
+    message = f"It gives a build folder and no version for {counted(len(unknown), 'package')}: {first_few(unknown)}."
     return Lock(
-        pins=tuple(reader.pins),
+        pins=tuple(replace(pin, url="", hashes=()) if pin in built else pin for pin in reader.pins),
         # A line that was not understood may be the package that looks extra.
         pip=min(coverage, Coverage.WISHES) if reader.remarks else coverage,
         pip_options=tuple(reader.options),
-        remarks=tuple(reader.remarks),
+        remarks=(*reader.remarks, *([cannot_vouch(source.name, message)] if unknown else [])),
     )
+
+
+def _is_conda_build_folder(pin: Pin) -> bool:
+    return bool(not pin.editable and _BUILD_FOLDER.match(pin.url) and not os.path.exists(local_path(pin.url) or ""))
 
 
 def _logical_lines(lines: Iterable[tuple[int | None, str]]) -> Iterator[tuple[int | None, str]]:

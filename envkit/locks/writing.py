@@ -124,6 +124,7 @@ def _channels(lock: Lock) -> list[str]:
     channels = (
         pin.channel if portable_url(pin).startswith(ALIAS) or pin.channel == "defaults" else pin.url.rsplit("/", 2)[0]
         for pin in lock.of("conda")
+        if pin.url or pin.channel
     )
     return list(dict.fromkeys(filter(None, channels)))
 
@@ -134,5 +135,6 @@ def _environment(lock: Lock, name: str, *, with_pip: bool) -> str:
     if with_pip:
         dependencies.append({"pip": [f"-r {stacks.REQUIREMENTS}"]})
     channels = _channels(lock)
+    channels = channels or ["conda-forge"]
     channels += ["nodefaults"] * ("defaults" not in channels)
     return yaml.safe_dump({"name": str(name), "channels": channels, "dependencies": dependencies}, sort_keys=False)

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from envkit.findings import Check, Finding, Report
+from envkit.report.folding import folded
 from envkit.report.plain import printable, verdict
 
 # A line is pieces of text, each with a style name that rich knows.
@@ -19,15 +20,23 @@ _STYLES = {
 _INDENT = " " * 7
 
 
-def render_text(report: Report, width: int) -> list[Line]:
+def render_text(report: Report, width: int, show_all: bool = False) -> list[Line]:
     lines: list[Line] = []
     if report.target:
         lines.append([("environment  ", "bold"), (report.target, "")])
     for index, source in enumerate(report.compared_with):
         lines.append([("against      " if index == 0 else " " * 13, "bold"), (source, "")])
     lines += [[], *_check_lines(report.checks, width)]
-    for finding in report.findings:
-        lines += [[], *_finding_lines(finding, width)]
+    findings, rest = folded(report.findings, show_all)
+    sided = [finding for finding in findings if finding.sides]
+    for finding in findings:
+        if not finding.sides:
+            lines += [[], *_finding_lines(finding, width)]
+        elif finding is sided[0]:
+            lines += [[], *_side_by_side(sided)]
+    if rest:
+        words, _, fix = rest.partition("\n")
+        lines += [[], *([(line, "")] for line in [*_wrap(words, width), *filter(None, [fix])])]
     lines += [[], [(verdict(report), "bold green" if report.ok else "bold red")]]
     return [[(printable(text).replace("\n", "\\n"), style) for text, style in line] for line in lines]
 
@@ -54,6 +63,15 @@ def _check_lines(checks: Sequence[Check], width: int) -> Iterator[Line]:
         first, *rest = _wrap(words, width - 20) or [""]
         yield [(f"{status:<9}", _STYLES[status]), (f"{group:<11}{first}".rstrip(), "")]
         yield from ([(" " * 20 + line, "")] for line in rest)
+
+
+def _side_by_side(findings: Sequence[Finding]) -> Iterator[Line]:
+    rows = [("", "", "here", "there"), *((f.severity, f.subject, *(f.sides or ("", ""))) for f in findings)]
+    subjects, heres = (min(max(len(row[column]) for row in rows), 40) for column in (1, 2))
+    for severity, subject, here, there in rows:
+        yield [(f"{severity:<9}", _STYLES.get(severity, "")), (f"{subject:<{subjects}}  {here:<{heres}}  {there}", "")]
+    for fix in dict.fromkeys(finding.fix for finding in findings if finding.fix):
+        yield [(f"{_INDENT}  fix: ", "bold"), (fix, "")]
 
 
 def _finding_lines(finding: Finding, width: int) -> Iterator[Line]:

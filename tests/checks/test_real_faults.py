@@ -35,7 +35,7 @@ def test_one_fault_gives_one_finding_and_is_mended(breakable, tmp_path, fault):
 
 
 def test_a_moved_environment_is_one_finding_and_is_mended(breakable):
-    moved = breakable.rename(breakable.with_name("moved here"))
+    moved = breakable.rename(breakable.with_name("moved"))
     try:
         assert envkit_json("diff", "-p", moved).problems == [("environment-moved", str(moved))]
         assert envkit("sync", "-p", moved, "--yes").status == 0
@@ -71,8 +71,8 @@ def test_diff_writes_nothing_and_works_on_a_read_only_target(breakable):
 
 def test_mixed_open_mpi_is_one_finding_with_the_file_and_the_symbol(make_conda_env):
     """A library of Open MPI 4.1.6 over 4.0.5's. Python still exits 0."""
-    old = make_conda_env("openmpi-4.0", "openmpi 4.0.5 h*", "mpi4py", "python")
-    new = make_conda_env("openmpi-4.1", "openmpi 4.1.6 h*", "mpi4py", "python 3.11.*")
+    old = make_conda_env("openmpi-4.0", "openmpi ==4.0.5 h*", "mpi4py", "python")
+    new = make_conda_env("openmpi-4.1", "openmpi ==4.1.6 h*", "mpi4py", "python 3.11.*")
     for prefix in (old, new):
         assert envkit_json("doctor", "-p", prefix, "--deep").problems == []
     name = "lib/libmca_common_dstore.so.1"

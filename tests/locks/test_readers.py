@@ -54,7 +54,7 @@ def test_conda_operators(spec, accepted):
         ("-e git+https://git.example/o/r#egg=b", {"name": "b", "editable": True}),
         ("git+https://git.example/o/r", {"name": "", "is_repository": True}),
         ("https://files.example/t-2.1%2Bcu121-cp311-cp311-linux_x86_64.whl", {"name": "t", "version": "2.1+cu121"}),
-        ("a @ file:///croot/a_1690000000/work", {"name": "a", "version": None}),
+        ("a @ file:///srv/a", {"name": "a", "version": None}),
         ("# Editable install with no version control (mine==0.1)\n-e /w/mine", {"name": "mine", "version": "0.1"}),
         ("--pre\n-i https://index.example/simple\na==1 -f https://files.example", {"version": "1"}),
     ],

@@ -1,0 +1,25 @@
+"""What pip is configured to do at this site, asked of pip itself."""
+
+import re
+import sys
+
+from envkit import process
+
+_TIMEOUT = 60
+
+
+def pip_settings() -> dict[str, str]:
+    outcome = process.run([sys.executable, "-I", "-m", "pip", "config", "list"], timeout=_TIMEOUT)
+    found = re.findall(r"^(global|install|:env:)\.([\w-]+)='(.*)'$", outcome.output, re.MULTILINE)
+    rank = ["global", "install", ":env:"].index
+    return {key: value.replace("\\n", " ") for _, key, value in sorted(found, key=lambda item: rank(item[0]))}
+
+
+def remote_extra_indexes(settings: dict[str, str]) -> list[str]:
+    return [url for url in settings.get("extra-index-url", "").split() if not url.startswith(("file:", "/"))]
+
+
+def default_index() -> str | None:
+    outcome = process.run([sys.executable, "-I", "-m", "pip", "--isolated", "index", "--help"], timeout=_TIMEOUT)
+    default = re.search(r"\(default(https?://[^)]+)\)", "".join(outcome.output.split()))
+    return default[1] if default else None
