@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from envkit.checks.facts import Facts
 from envkit.checks.fixes import Fixes
-from envkit.checks.runner import STATIC_CHECKS, run_static
+from envkit.checks.runner import STATIC_CHECKS, gather, run_static
 from envkit.errors import EnvkitError
 from envkit.findings import Finding, Report
 from envkit.findings.selection import Selection
@@ -138,6 +138,30 @@ def verify(
         gpu_tested=live.gpu_tested,
         strict=strict,
     ).finished()
+
+
+def explain(*logs: str | Path, prefix: str | Path | None = None, name: str | None = None) -> Report:
+    """Name the root cause in a job's logs. Given an environment, say whether it confirms that."""
+    from envkit.logs.explaining import check_of, explain_files
+
+    facts = Facts(find_target(prefix, name)) if prefix or name else None
+    report = explain_files([Path(log) for log in logs])
+    if facts:
+        findings = tuple(_confirmed(finding, facts, check_of(finding.rule)) for finding in report.findings)
+        report = replace(report, target=str(facts.target.prefix), findings=findings)
+    return report.finished()
+
+
+def _confirmed(finding: Finding, facts: Facts, checks: str) -> Finding:
+    if not checks:
+        return replace(finding, message=f"{finding.message}\nNo static check of the environment can confirm this.")
+    ran, found = gather(facts, None, Fixes.for_recorded_lock(facts.target), Selection.parse(checks, (), STATIC_CHECKS))
+    if same := next((other for other in found if other.rule == finding.rule), None):
+        message = f"{finding.message}\nThe environment confirms it: {same.message}"
+        return replace(finding, message=message, fix="\n".join(filter(None, [same.fix, finding.fix])))
+    gaps = "".join(f" Not checked, {check.name}: {check.reason}." for check in ran if check.status == "skipped")
+    verdict = f"The environment does not confirm it in this shell. The job's node or variables may differ.{gaps}"
+    return replace(finding, message=f"{finding.message}\n{verdict}")
 
 
 def _already_named(finding: Finding, static: Report) -> bool:

@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 Manager = Literal["conda", "pip"]
@@ -105,3 +106,15 @@ def marker_environment(python: str) -> dict[str, str]:
 def pip_name_in_conda_listing(name: str) -> str:
     """conda renames a few of pip's packages when it lists them."""
     return {"python-graphviz": "graphviz"}.get(name, name)
+
+
+def ranges(values: Iterable[int]) -> str:
+    """Ranks as people write them: 0-3,7."""
+    runs: list[list[int]] = []
+    for value in sorted(set(values)):
+        if runs and runs[-1][1] == value - 1:
+            runs[-1][1] = value
+        else:
+            runs.append([value, value])
+    words = [str(low) if low == high else f"{low}-{high}" for low, high in runs]
+    return ",".join(words[:12]) + ",..." * (len(words) > 12)

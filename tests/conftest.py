@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -22,7 +23,10 @@ def big(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cpu_stack(big):
-    """The real cpu stack. Tests must leave it as it is."""
+    """The real cpu stack. Tests must leave it as it is. ENVKIT_TEST_CPU_STACK names one that is already built."""
+    if built := os.environ.get("ENVKIT_TEST_CPU_STACK"):
+        succeed("cp", "-al", built, big / "pristine")
+        return Path(built)
     prefix = big / "cpu"
     run = envkit("sync", "--stack", "cpu", "--prefix", prefix)
     assert run.status == 0, run.err

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from envkit import __version__
-from envkit.cli import diff, doctor, freeze, lock, rules, smoke, snapshot, sync, verify
+from envkit.cli import diff, doctor, explain, freeze, lock, rules, smoke, snapshot, sync, verify
 from envkit.cli.output import complain
 from envkit.errors import EnvkitError
 
@@ -18,6 +18,7 @@ for command in (
     diff.diff,
     smoke.smoke,
     verify.verify,
+    explain.explain,
     sync.sync,
     lock.lock,
     freeze.freeze,

@@ -1,10 +1,13 @@
 """Options that several commands share."""
 
+import sys
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from envkit.errors import EnvkitError
 
 
 class Format(str, Enum):
@@ -58,3 +61,9 @@ def chosen_prefix(prefix: Path | None, name: str | None) -> Path:
     from envkit.installed.target import choose_target
 
     return choose_target(prefix, name).prefix
+
+
+def files_or_stdin(files: list[Path] | None) -> list[Path]:
+    if not files and sys.stdin.isatty():
+        raise EnvkitError("name a file, or pipe one in")
+    return files or [Path("-")]

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from envkit.findings import Check, Finding
+from envkit.logs.explaining import known_cause
 from envkit.process import Outcome, last_lines
 
 _EVENT = re.compile(r"@@envkit (\{.*\})")
 _LAUNCHER_SIGNAL = re.compile(r"Signal \d+ \((SIG\w+)\)|exited on\s+signal \d+ \(([^)]+)\)|\(signal (\d+)\)")
 # torchrun's own traceback and summary would push the rank's last lines out of view.
 _LAUNCHER_EPILOGUE = re.compile(r"^.*(Sending process \d+ closing signal|failed \(exitcode: )", re.MULTILINE)
-_MPI_INIT = re.compile(r"error occurred in MPI_Init|Fatal error in (P?MPI|internal)_Init|MPI_INIT (has )?failed")
 _SHOWN_LINES = 12
 
 
@@ -70,12 +70,8 @@ def _failed(name: str, failure: dict[str, Any] | None, outcome: Outcome, before:
         if not outcome.timed_out and (signal := _LAUNCHER_SIGNAL.search(output)):
             message += f" A rank was killed by a signal: {signal[signal.lastindex or 0]}."
     fix = None
-    if _MPI_INIT.search(output) or "No components were able to be opened in the pml" in output:
-        rule, message = "mpi-init-failed", f"MPI aborted while starting. {message}"
-        fix = (
-            "mend the MPI setting or library named above, or start the job with torchrun or deepspeed, "
-            "which never touch MPI"
-        )
+    if rule.startswith("probe-") and (cause := known_cause(f"{output}\n{failure['detail'] if failure else ''}")):
+        rule, message, fix = cause.rule, f"{cause.message} {message}", (cause.fix or "").partition("\nconfirm: ")[0]
     elif rule == "mpi-singletons":
         fix = "put the mpirun of mpi4py's own MPI first on PATH"
     elif rule == "probe-timeout":

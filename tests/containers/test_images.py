@@ -127,9 +127,12 @@ def test_the_host_does_not_leak_into_apptainer(workshop, apptainer_image, verb):
         "TRITON_CACHE_DIR": "/tmp/t",
     }
     script = write(workshop.home / "show.py", f"import einops\n{SHOW}")
-    command = ["-c", f"python {script}"] if verb == "shell" else ["python", script]
     env = [f"{name}={value}" for name, value in (passing | leaking).items()]
-    seen = shown(workshop.in_apptainer(apptainer_image, *command, verb=verb, env=env))
+    if verb == "shell":
+        typed = f"echo python {script} | apptainer shell --home {workshop.home} {apptainer_image}"
+        seen = shown(workshop.as_user("sh", "-c", typed, env=env))
+    else:
+        seen = shown(workshop.in_apptainer(apptainer_image, "python", script, verb=verb, env=env))
     assert seen["prefix"] == seen["CONDA_PREFIX"] == "/opt/envkit/stack"
     assert passing.items() <= seen.items()
     assert not {"PYTHONPATH", "CC", "CXX"} & seen.keys()

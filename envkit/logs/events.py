@@ -1,0 +1,205 @@
+"""From the lines of one log to events: errors, whole tracebacks, signs of progress, and facts."""
+
+import re
+from dataclasses import dataclass, field
+
+from envkit.logs.lines import Origin, split_prefixes, with_own_words, without_escapes
+from envkit.logs.signatures import APPLICATION, Cause, Tier, table
+
+_TRACEBACK = "Traceback (most recent call"
+_FRAME = re.compile(r'\s*File "[^"]*", line \d+|\s*[\u2502|] \S+\.py:\d+ in ')
+_EXCEPTION = re.compile(r"(?:[a-z_]\w*\.)*_?[A-Z]\w*(?:Error|Exception)(?::| *$)|Exception(?::|$)|what\(\): ")
+_ANY_EXCEPTION = re.compile(r"(?:[A-Za-z_][\w<>]*\.)*(?:_?[A-Z][a-z]\w+|\w*(?:error|timeout))(?:: |:?$)")
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_HARMLESS_TRACEBACK = re.compile(r"Exception ignored|--- Logging error|Error in atexit|Exception in thread")
+_SOFTENED = re.compile(
+    r"Warning: |\[W\d* |\bW\d{4} |NCCL INFO|\bWARNING\b|\bDEBUG\b|\(ignored\)|warnings\.warn|^\++ |^#"
+    r"|(?i:\bcaught(?! (collective|signal|\w+Error in))|\bretry(ing)?\b|\bskipping\b|falling back|\bignoring\b)"
+)
+_PROGRESS = re.compile(
+    r"\b(?:loss|lr|ppl|acc(?:uracy)?)\W{1,4}\d|\b(?:step|epoch|iter(?:ation)?|batch)s?\W{0,3}\d|\d ?(?:it/s|s/it)\b",
+    re.IGNORECASE,
+)
+_FINISHED = re.compile(
+    r"(?:training|run|job) (?:is |has )?(?:complete|finished|done|succeeded)"
+    r"(?!.*(?:fail|error|status [1-9]|code [1-9]))"
+    r"|exits successfully|State: COMPLETED|train_runtime|(?:exit code|with status) 0\b|^(?:all )?done\W*$",
+    re.IGNORECASE,
+)
+_SUMMARY = re.compile(r"\s*(host|rank) +: (\S+)")
+_TASKS = re.compile(r"srun: error: ([\w.-]+): tasks? (\d{1,7})(?:-(\d{1,7}))?")
+_LINES_AFTER, _LINES_IN_TRACEBACK = 30, 600
+_KEPT_FRAMES, _CONTINUATION = 60, 8
+_MOST_EVENTS = 50_000
+
+
+@dataclass(kw_only=True, slots=True, eq=False)
+class Event:
+    cause: Cause
+    file: str
+    line: int
+    text: str
+    origin: Origin
+    # A hint, or an error that its own line calls a warning.
+    soft: bool = False
+    # torch printed it while the process died.
+    uncaught: bool = False
+    is_exception: bool = False
+    traceback: str = ""
+    # The lines that follow an exception, where its message goes on.
+    more: str = ""
+    value: str = ""
+
+
+@dataclass(kw_only=True)
+class Log:
+    """All that was learnt from the logs of one job."""
+
+    events: list[Event] = field(default_factory=list)
+    facts: dict[str, list[Event]] = field(default_factory=dict)
+    # For each file: (line, who, whether it says that the job is finished)
+    progress: dict[str, list[tuple[int, Origin, bool]]] = field(default_factory=dict)
+    last_line: dict[str, int] = field(default_factory=dict)
+    # (host, first task, last task)
+    tasks: list[tuple[str, int, int]] = field(default_factory=list)
+    # The host and rank that torchrun saw fail first.
+    first_failure: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True, slots=True)
+class _Writer:
+    """One rank's lines, as far as their prefixes tell them from the others'."""
+
+    previous: str = ""
+    frames: list[str] = field(default_factory=list)
+    in_traceback: bool = False
+    after_frame: bool = False
+    harmless: bool = False
+    indent: int = 0
+    exception: Event | None = None
+    continuation: int = 0
+
+
+class Recorder:
+    def __init__(self, log: Log, file: str) -> None:
+        self._log, self._file = log, file
+        self._writers: dict[Origin, _Writer] = {}
+        self._progress = log.progress.setdefault(file, [])
+        self._appetite = 0
+        self._summary_until = 0
+        # A prefix that is not known, as it stood before the last traceback.
+        self._strange_prefix: re.Pattern[str] | None = None
+        rank = re.search(r"(?:rank[-_.]?|attempt_\d+/)(\d{1,7})\b", file)
+        self._own_rank = int(rank[1]) if rank else None
+
+    @property
+    def wants_more(self) -> bool:
+        return self._appetite > 0
+
+    def read(self, number: int, raw: str) -> None:
+        self._appetite -= 1
+        line = without_escapes(raw)
+        origin, body, uncaught = split_prefixes(line)
+        if self._strange_prefix and (strange := self._strange_prefix.match(body)):
+            body = body[strange.end() :]
+        if not body.strip():
+            return
+        self._log.last_line[self._file] = number
+        if len(self._writers) > _MOST_EVENTS:
+            self._writers.clear()
+        writer = self._writers.setdefault(origin, _Writer())
+        if origin.rank is None:
+            origin = origin._replace(rank=self._own_rank)
+        in_frames, is_exception = self._follow_traceback(writer, body)
+        self._note_places(number, body)
+        event = self._event(number, line, body, origin, writer, in_frames=in_frames, is_exception=is_exception)
+        if event:
+            event.uncaught = uncaught and is_exception and not event.soft
+            self._appetite = max(self._appetite, _LINES_AFTER * (not event.soft))
+            if len(self._log.events) >= _MOST_EVENTS:
+                del self._log.events[_MOST_EVENTS // 2 : _MOST_EVENTS * 3 // 4]
+            self._log.events.append(event)
+        if is_exception:
+            writer.exception, writer.continuation = event, _CONTINUATION
+        elif writer.exception and writer.continuation and not in_frames:
+            writer.exception.more += f"\n{body[:300]}"
+            writer.continuation -= 1
+        if not (event or in_frames) and ((finished := bool(_FINISHED.search(body))) or _PROGRESS.search(body)):
+            self._progress.append((number, origin, finished))
+        writer.previous = body
+
+    def _follow_traceback(self, writer: _Writer, body: str) -> tuple[bool, bool]:
+        """Whether the line is inside a traceback, and whether it is an exception."""
+        text = body.lstrip()
+        indent = len(body) - len(text)
+        if (start := text.find(_TRACEBACK)) >= 0:
+            if not writer.previous.lstrip().startswith(_CHAINED) and not text.startswith("Original"):
+                writer.harmless = bool(_HARMLESS_TRACEBACK.search(f"{writer.previous[:300]} {text[:start]}"))
+                writer.frames = []
+            if 0 < start < 200 and not text.startswith(("Original", "\u256d", "traceback :")):
+                self._strange_prefix = re.compile(re.sub(r"\d+", r"\\d+", re.escape(body[: indent + start])))
+                indent = 0
+            writer.in_traceback, writer.indent, writer.exception = True, indent, None
+            self._appetite = _LINES_IN_TRACEBACK
+            return True, False
+        is_frame = bool(_FRAME.match(body))
+        if is_frame and not writer.in_traceback:
+            # A pasted fragment, or several ranks with no labels.
+            writer.in_traceback, writer.indent, writer.exception = True, max(indent - 2, 0), None
+        is_exception = bool(_EXCEPTION.match(text)) or bool(
+            writer.in_traceback and writer.after_frame and indent <= writer.indent and _ANY_EXCEPTION.match(text)
+        )
+        if is_exception:
+            if not writer.in_traceback and not writer.exception:
+                writer.harmless = writer.previous.startswith("Exception ignored")
+            self._appetite = min(self._appetite, _LINES_AFTER * len(self._writers))
+            writer.in_traceback = writer.after_frame = False
+            return False, True
+        inside = writer.in_traceback and (indent > writer.indent or text[0] in "\u2502\u2570")
+        writer.after_frame = inside
+        if inside:
+            writer.frames = [*writer.frames[-_KEPT_FRAMES:], text[:250]]
+        return inside, False
+
+    def _event(
+        self, number: int, line: str, body: str, origin: Origin, writer: _Writer, *, in_frames: bool, is_exception: bool
+    ) -> Event | None:
+        continues = writer.exception is not None and writer.continuation > 0
+        traceback = "\n".join(writer.frames) if is_exception or continues else ""
+
+        def event(cause: Cause, soft: bool, value: str = "") -> Event:
+            return Event(
+                cause=cause,
+                file=self._file,
+                line=number,
+                text=body.strip()[:1000],
+                origin=with_own_words(origin, body),
+                soft=soft or (writer.harmless and is_exception),
+                is_exception=is_exception,
+                traceback=traceback[-2500:] if is_exception else "",
+                value=value,
+            )
+
+        found = None
+        for sign, match in table().matches(line, body.strip(), traceback):
+            if sign.cause.tier is Tier.FACT:
+                facts = self._log.facts.setdefault(sign.cause.name, [])
+                facts[_MOST_EVENTS // 10 :] = [event(sign.cause, True, match[1] if match.lastindex else "")]
+            elif not found and (sign.is_hint or not (in_frames and _is_source(writer))):
+                softened = not is_exception and sign.cause.tier < Tier.STOPPED and _SOFTENED.search(body)
+                found = event(sign.cause, (sign.is_hint and not is_exception) or bool(softened))
+        return found or (event(APPLICATION, False) if is_exception else None)
+
+    def _note_places(self, number: int, body: str) -> None:
+        if body.startswith("Root Cause (first") and not self._log.first_failure:
+            self._summary_until = number + 8
+            self._appetite = max(self._appetite, 8)
+        elif number <= self._summary_until and (summary := _SUMMARY.match(body)):
+            self._log.first_failure.setdefault(summary[1], summary[2])
+        elif tasks := _TASKS.match(body):
+            self._log.tasks.append((tasks[1], int(tasks[2]), int(tasks[3] or tasks[2])))
+
+
+def _is_source(writer: _Writer) -> bool:
+    """A traceback quotes the code that raises, with the message in it."""
+    return len(writer.frames) > 1 and not writer.frames[-1].startswith(("traceback :", "exitcode", "what():"))

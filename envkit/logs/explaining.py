@@ -1,0 +1,154 @@
+"""From logs to findings."""
+
+import io
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from envkit.errors import InputError
+from envkit.files import display_name
+from envkit.findings import Check, Finding, Report
+from envkit.findings.model import counted, first_few, status_of
+from envkit.logs.events import Event, Log, Recorder
+from envkit.logs.ranking import Diagnosis, diagnose
+from envkit.logs.scanning import MAX_LOG_BYTES, Scanner
+from envkit.logs.signatures import Tier, table
+from envkit.logs.sources import NotText, expand, open_log
+from envkit.logs.timeouts import describe_timeout
+from envkit.names import ranges
+
+UNEXPLAINED = ("rank-crashed", "unknown-failure")
+_SHOWN_LINES, _SHOWN_SYMPTOMS, _OTHER_CAUSES, _WIDEST_LINE = 3, 3, 2, 300
+
+
+def explain_files(paths: Sequence[Path]) -> Report:
+    started = time.monotonic()
+    log, scanner, read = Log(), Scanner(), {}
+    for path, was_named in expand(paths):
+        name = display_name(path)
+        try:
+            with open_log(path) as stream:
+                read[name] = scanner.scan(stream, Recorder(log, name))
+        except NotText:
+            if was_named:
+                raise
+        except OverflowError:
+            raise InputError(name, f"is larger than the limit of {MAX_LOG_BYTES >> 30} GiB") from None
+    if not scanner.has_text:
+        raise InputError(first_few(list(map(display_name, paths))), "is empty, so there is nothing to explain")
+    findings = findings_of(log)
+    detail = f"{counted(sum(read.values()), 'line')}{'' if findings else ', no failure in them'}"
+    check = Check(name="logs", status=status_of(findings), seconds=time.monotonic() - started, detail=detail)
+    return Report(command="explain", compared_with=(first_few(list(read)),), checks=(check,), findings=findings)
+
+
+def known_cause(output: str) -> Finding | None:
+    """For the output of a probe that failed."""
+    log = Log()
+    Scanner().scan(io.BytesIO(output.encode(errors="replace")), Recorder(log, "output"))
+    return next((finding for finding in findings_of(log)[:1] if finding.rule not in UNEXPLAINED), None)
+
+
+def findings_of(log: Log) -> tuple[Finding, ...]:
+    if not (diagnosis := diagnose(log)):
+        return ()
+    first = _finding(diagnosis.cause, log, diagnosis)
+    return (first, *(_finding(events, log, None) for events in diagnosis.others[:_OTHER_CAUSES]))
+
+
+def _finding(events: list[Event], log: Log, diagnosis: Diagnosis | None) -> Finding:
+    first, cause = events[0], events[0].cause
+    rule, message, fix = cause.rule, cause.message, cause.fix
+    followed = diagnosis.followed if diagnosis else []
+    if not rule:
+        rule, message, fix = _unexplained(first, followed)
+    elif rule == "collective-timeout":
+        message, fix = describe_timeout(events, log)
+    elif rule.startswith("mpi") and (
+        "mpi-fallback" in log.facts or (rule == "mpi-init-failed" and "deepspeed" in log.facts)
+    ):
+        surely = "" if "mpi-fallback" in log.facts else " If no launcher started it, that is why MPI ran at all:"
+        message += f"{surely} DeepSpeed found no launcher's rank variables, and fell back to MPI."
+        fix = f"either start it with deepspeed, torchrun or accelerate launch, so that MPI is never touched\nor {fix}"
+    elif rule in ("rendezvous-timeout", "master-unreachable") and (ignored := log.facts.get("address-ignored")):
+        message += (
+            f" Line {ignored[0].line} warns that master_addr was ignored: c10d reads only the rendezvous endpoint."
+        )
+        fix += (
+            "\ngive --rdzv_endpoint=$MASTER_ADDR:$MASTER_PORT; with Accelerate, --main_process_ip and no --same_network"
+        )
+    confirm = cause.confirm or (cause.check and f"envkit doctor --only {cause.check}")
+    return Finding(
+        rule=rule,
+        subject=_whereabouts(events, log) or "the job",
+        message=message,
+        fix=fix + (f"\nconfirm: {confirm}" if confirm else ""),
+        file=first.file,
+        line=first.line,
+        evidence=_evidence(events),
+        symptoms=_symptoms(followed),
+    )
+
+
+def _unexplained(first: Event, followed: Sequence[Event]) -> tuple[str, str, str]:
+    has_peers = first.uncaught or any(
+        event.cause.tier in (Tier.TIMEOUT, Tier.LINK)
+        or event.cause.name == "peer-lost"
+        or re.search(r"local_rank|ChildFailedError|sigkill_handler|process rank|one or more processes", event.text)
+        for event in followed
+    )
+    if has_peers and first.cause.tier is Tier.APPLICATION:
+        message = "A rank died of the application's own exception. The rest follows from that."
+        return "rank-crashed", message, "mend that exception; no NCCL setting or timeout will help"
+    fix = "start from these lines"
+    if first.cause.tier is Tier.SYMPTOM:
+        fix = "this only follows from a failure that is not in this log: add the other nodes' logs, or the .err file"
+    return "unknown-failure", "The cause is unknown to envkit. This is the first failure in the log.", fix
+
+
+def _whereabouts(events: Sequence[Event], log: Log) -> str:
+    ranks = {event.origin.rank for event in events if event.origin.rank is not None}
+    tasks = {event.origin.task for event in events if event.origin.task is not None}
+    hosts = {event.origin.host for event in events if event.origin.host}
+    hosts = hosts or {host for host, low, high in log.tasks[:1000] if any(low <= task <= high for task in tasks)}
+    hosts = hosts or {found[1] for event in events if (found := re.search(r" ON (\S+) CANCELLED", event.text))}
+    summary = log.first_failure if events[0].cause.tier <= Tier.SIGNAL else {}
+    if re.fullmatch(r"\d{1,7}", summary.get("rank", "")) and (not ranks or int(summary["rank"]) in ranks):
+        ranks, hosts = ranks or {int(summary["rank"])}, hosts or {summary.get("host", "")} - {""}
+    if not hosts and len({host for host, _, _ in log.tasks}) == 1:
+        hosts = {log.tasks[0][0]}
+    who = f"rank {ranges(ranks)}" if ranks else f"task {ranges(tasks)}" if tasks else ""
+    return " on ".join(filter(None, [who, first_few(sorted(hosts))]))
+
+
+def _evidence(events: Sequence[Event]) -> tuple[str, ...]:
+    first = events[0]
+    different: dict[str, Event] = {}
+    for event in events:
+        different.setdefault(re.sub(r"0x\w+|\d+", "", event.text)[-80:], event)
+    shown = sorted(list(different.values())[:_SHOWN_LINES], key=lambda event: (event.file, event.line))
+    lines = [event.text for event in shown]
+    if not first.cause.rule or first.cause.name == "user-site-leak":
+        lines = [*first.traceback.split("\n")[-4:], first.text, *first.more.split("\n")[: 2 * first.text.endswith(":")]]
+    return tuple(
+        line if len(line) <= _WIDEST_LINE else f"{line[:_WIDEST_LINE]}..." for line in lines if line.strip("^~ ")
+    )
+
+
+def _symptoms(followed: Sequence[Event]) -> tuple[str, ...]:
+    groups: dict[str, list[Event]] = {}
+    for event in sorted(followed, key=lambda event: event.cause.tier):
+        groups.setdefault(event.cause.rule or event.cause.name, []).append(event)
+    lines = []
+    for events in groups.values():
+        first = events[0]
+        ranks = {event.origin.rank for event in events if event.origin.rank is not None}
+        words = first.cause.rule or first.cause.message or first.text[:100]
+        lines.append(f"{words} ({f'rank {ranges(ranks)}, ' if ranks else ''}line {first.line})")
+    return tuple(lines[:_SHOWN_SYMPTOMS])
+
+
+def check_of(rule: str) -> str:
+    """The static checks that can confirm a cause."""
+    return next((cause.check for cause in table().causes.values() if cause.rule == rule and cause.check), "")
