@@ -12,9 +12,16 @@ _EXCEPTION = re.compile(r"(?:[a-z_]\w*\.)*_?[A-Z]\w*(?:Error|Exception)(?::| *$)
 _ANY_EXCEPTION = re.compile(r"(?:[A-Za-z_][\w<>]*\.)*(?:_?[A-Z][a-z]\w+|\w*(?:error|timeout))(?:: |:?$)")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _HARMLESS_TRACEBACK = re.compile(r"Exception ignored|--- Logging error|Error in atexit|Exception in thread")
+_LOGGED_AS_WARNING = re.compile(r"\bW\d{4} |\bWARNING\b")
 _SOFTENED = re.compile(
     r"Warning: |\[W\d* |\bW\d{4} |NCCL INFO|\bWARNING\b|\bDEBUG\b|\(ignored\)|warnings\.warn|^\++ |^#"
+    r"|failed call to cuInit|Unable to register cu"  # TensorFlow, which TensorBoard imports
+    r"|collect2: error"  # DeepSpeed's trial links
     r"|(?i:\bcaught(?! (collective|signal|\w+Error in))|\bretry(ing)?\b|\bskipping\b|falling back|\bignoring\b)"
+)
+_SOME_ERROR = re.compile(
+    r"\b(?:ERROR|FATAL|CRITICAL|FAILED)\b(?![=/])|\[E\d* |\bE\d{4} |(?<!slurmstepd: )\b(?:[Ee]rror|[Ff]atal): +[^\d\s]"
+    r"|\bAssertion\b.* failed|core dumped|^Aborted|failed with exit"
 )
 _PROGRESS = re.compile(
     r"\b(?:loss|lr|ppl|acc(?:uracy)?)\W{1,4}\d|\b(?:step|epoch|iter(?:ation)?|batch)s?\W{0,3}\d|\d ?(?:it/s|s/it)\b",
@@ -42,8 +49,11 @@ class Event:
     origin: Origin
     # A hint, or an error that its own line calls a warning.
     soft: bool = False
+    is_hint: bool = False
     # torch printed it while the process died.
     uncaught: bool = False
+    # Its traceback goes up to the top of a script, so most likely nothing caught it.
+    reached_top: bool = False
     is_exception: bool = False
     traceback: str = ""
     # The lines that follow an exception, where its message goes on.
@@ -60,6 +70,8 @@ class Log:
     # For each file: (line, who, whether it says that the job is finished)
     progress: dict[str, list[tuple[int, Origin, bool]]] = field(default_factory=dict)
     last_line: dict[str, int] = field(default_factory=dict)
+    # For each file, the last line that reads like an error and has no signature.
+    last_words: dict[str, Event] = field(default_factory=dict)
     # (host, first task, last task)
     tasks: list[tuple[str, int, int]] = field(default_factory=list)
     # The host and rank that torchrun saw fail first.
@@ -75,9 +87,16 @@ class _Writer:
     in_traceback: bool = False
     after_frame: bool = False
     harmless: bool = False
+    reached_top: bool = False
+    # The exceptions that led to the present one.
+    chain: list[Event] = field(default_factory=list)
     indent: int = 0
+    # The start of a traceback whose exception has not come yet.
+    opening: Event | None = None
     exception: Event | None = None
     continuation: int = 0
+    # Rich draws the traceback in a box, and wraps the message under it.
+    wraps: bool = False
 
 
 class Recorder:
@@ -113,20 +132,38 @@ class Recorder:
         in_frames, is_exception = self._follow_traceback(writer, body)
         self._note_places(number, body)
         event = self._event(number, line, body, origin, writer, in_frames=in_frames, is_exception=is_exception)
+        if is_exception and writer.opening:
+            writer.opening.soft, writer.opening = True, None
+        elif in_frames and not (event or writer.opening) and _TRACEBACK in body:
+            event = writer.opening = self._plain_event("cut-traceback", number, body, origin)
+            event.soft = writer.harmless
         if event:
             event.uncaught = uncaught and is_exception and not event.soft
             self._appetite = max(self._appetite, _LINES_AFTER * (not event.soft))
             if len(self._log.events) >= _MOST_EVENTS:
                 del self._log.events[_MOST_EVENTS // 2 : _MOST_EVENTS * 3 // 4]
             self._log.events.append(event)
-        if is_exception:
+        if event and is_exception:
+            writer.chain = [*writer.chain[-_CONTINUATION:], event]
+            for link in writer.chain:
+                link.reached_top = writer.reached_top
             writer.exception, writer.continuation = event, _CONTINUATION
+            writer.wraps = writer.previous.lstrip().startswith("\u2570")
         elif writer.exception and writer.continuation and not in_frames:
             writer.exception.more += f"\n{body[:300]}"
             writer.continuation -= 1
-        if not (event or in_frames) and ((finished := bool(_FINISHED.search(body))) or _PROGRESS.search(body)):
+            if writer.wraps and not event:
+                _unwrap(writer.exception)
+        # wandb prints the last loss and step after a crash too.
+        is_news = not (event or in_frames or body.startswith("wandb: "))
+        if is_news and ((finished := bool(_FINISHED.search(body))) or _PROGRESS.search(body)):
             self._progress.append((number, origin, finished))
+        elif is_news and _SOME_ERROR.search(body) and not _SOFTENED.search(body):
+            self._log.last_words[self._file] = self._plain_event("error-line", number, body, origin)
         writer.previous = body
+
+    def _plain_event(self, cause: str, number: int, body: str, origin: Origin) -> Event:
+        return Event(cause=table().causes[cause], file=self._file, line=number, text=body.strip()[:1000], origin=origin)
 
     def _follow_traceback(self, writer: _Writer, body: str) -> tuple[bool, bool]:
         """Whether the line is inside a traceback, and whether it is an exception."""
@@ -135,7 +172,8 @@ class Recorder:
         if (start := text.find(_TRACEBACK)) >= 0:
             if not writer.previous.lstrip().startswith(_CHAINED) and not text.startswith("Original"):
                 writer.harmless = bool(_HARMLESS_TRACEBACK.search(f"{writer.previous[:300]} {text[:start]}"))
-                writer.frames = []
+                writer.harmless |= bool(_LOGGED_AS_WARNING.search(text[:start]))
+                writer.frames, writer.chain, writer.reached_top = [], [], False
             if 0 < start < 200 and not text.startswith(("Original", "\u256d", "traceback :")):
                 self._strange_prefix = re.compile(re.sub(r"\d+", r"\\d+", re.escape(body[: indent + start])))
                 indent = 0
@@ -150,7 +188,8 @@ class Recorder:
             writer.in_traceback and writer.after_frame and indent <= writer.indent and _ANY_EXCEPTION.match(text)
         )
         if is_exception:
-            if not writer.in_traceback and not writer.exception:
+            if not writer.in_traceback and not (writer.exception and writer.continuation):
+                writer.chain, writer.reached_top = [], False
                 writer.harmless = writer.previous.startswith("Exception ignored")
             self._appetite = min(self._appetite, _LINES_AFTER * len(self._writers))
             writer.in_traceback = writer.after_frame = False
@@ -158,14 +197,17 @@ class Recorder:
         inside = writer.in_traceback and (indent > writer.indent or text[0] in "\u2502\u2570")
         writer.after_frame = inside
         if inside:
+            writer.reached_top |= is_frame and "in <module>" in text
+            writer.harmless |= is_frame and "in _run_finalizers" in text
             writer.frames = [*writer.frames[-_KEPT_FRAMES:], text[:250]]
         return inside, False
 
     def _event(
         self, number: int, line: str, body: str, origin: Origin, writer: _Writer, *, in_frames: bool, is_exception: bool
     ) -> Event | None:
-        continues = writer.exception is not None and writer.continuation > 0
-        traceback = "\n".join(writer.frames) if is_exception or continues else ""
+        traceback = "\n".join(writer.frames) if is_exception else ""
+        if writer.exception and writer.continuation and not is_exception:
+            traceback = "\n".join([*writer.frames, writer.exception.text])
 
         def event(cause: Cause, soft: bool, value: str = "") -> Event:
             return Event(
@@ -174,7 +216,8 @@ class Recorder:
                 line=number,
                 text=body.strip()[:1000],
                 origin=with_own_words(origin, body),
-                soft=soft or (writer.harmless and is_exception),
+                # Python ignores an error in __del__, but this one shows that __init__ failed.
+                soft=soft or (writer.harmless and is_exception and cause.name != "op-never-loaded"),
                 is_exception=is_exception,
                 traceback=traceback[-2500:] if is_exception else "",
                 value=value,
@@ -188,6 +231,7 @@ class Recorder:
             elif not found and (sign.is_hint or not (in_frames and _is_source(writer))):
                 softened = not is_exception and sign.cause.tier < Tier.STOPPED and _SOFTENED.search(body)
                 found = event(sign.cause, (sign.is_hint and not is_exception) or bool(softened))
+                found.is_hint = sign.is_hint
         return found or (event(APPLICATION, False) if is_exception else None)
 
     def _note_places(self, number: int, body: str) -> None:
@@ -198,6 +242,13 @@ class Recorder:
             self._log.first_failure.setdefault(summary[1], summary[2])
         elif tasks := _TASKS.match(body):
             self._log.tasks.append((tasks[1], int(tasks[2]), int(tasks[3] or tasks[2])))
+
+
+def _unwrap(exception: Event) -> None:
+    whole = " ".join(f"{exception.text}{exception.more}".split())
+    for sign, _ in table().matches(whole, whole, exception.traceback):
+        if exception.cause is APPLICATION and sign.cause.tier is not Tier.FACT:
+            exception.cause, exception.text, exception.more = sign.cause, whole, ""
 
 
 def _is_source(writer: _Writer) -> bool:

@@ -92,7 +92,7 @@ def _finding(events: list[Event], log: Log, diagnosis: Diagnosis | None) -> Find
 
 
 def _unexplained(first: Event, followed: Sequence[Event]) -> tuple[str, str, str]:
-    has_peers = first.uncaught or any(
+    has_peers = first.origin.rank is not None or any(
         event.cause.tier in (Tier.TIMEOUT, Tier.LINK)
         or event.cause.name == "peer-lost"
         or re.search(r"local_rank|ChildFailedError|sigkill_handler|process rank|one or more processes", event.text)
@@ -102,7 +102,9 @@ def _unexplained(first: Event, followed: Sequence[Event]) -> tuple[str, str, str
         message = "A rank died of the application's own exception. The rest follows from that."
         return "rank-crashed", message, "mend that exception; no NCCL setting or timeout will help"
     fix = "start from these lines"
-    if first.cause.tier is Tier.SYMPTOM:
+    if first.cause.name == "cut-traceback":
+        fix = "this traceback breaks off before its exception: add the rest of the log"
+    elif first.cause.tier is Tier.SYMPTOM and first.cause.name != "error-line":
         fix = "this only follows from a failure that is not in this log: add the other nodes' logs, or the .err file"
     return "unknown-failure", "The cause is unknown to envkit. This is the first failure in the log.", fix
 

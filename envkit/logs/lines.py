@@ -19,7 +19,7 @@ _PREFIX = re.compile(
             r"\((?P<actor>[\w.<> ]*pid=\d+)(?:, ip=(?P<ip>[\w.:]+))?\) ?",  # Ray
             r"\[pod/(?P<pod>[\w.-]+)/[\w.-]+\] ?",  # kubectl logs --prefix
             r"(?P<service>[a-z][\w.-]*[-_]\d+) +\| ?",  # docker compose
-            r"(?!python|line\d)(?P<host>(?=[\w.-]*\d)[a-z\d][a-z\d_.-]*):(?: |$)",  # pdsh
+            r"(?!python|line\d|collect2)(?P<host>(?=[\w.-]*\d)[a-z\d][a-z\d_.-]*):(?: |$)",  # pdsh
             r"> ?(?=.)",  # quoted in a message
         )
     )

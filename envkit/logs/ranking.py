@@ -10,10 +10,11 @@ from envkit.logs.signatures import Tier, table
 _IMPORT_TROUBLE = re.compile(
     r"Import|ModuleNotFound|AttributeError|undefined symbol|Version|size changed|unexpected keyword"
 )
+_NO_PMI_SERVER = re.compile(r"PMII_singinit|OPAL ERROR")
 _USER_SITE = re.compile(r"/\.local/lib/python[\d.]+/site-packages/")
 _OTHER_SITE = re.compile(r"(?<!/\.local)/lib(?:64)?/python[\d.]+/(?:site|dist)-packages/")
 _ALSO_BY_USER_SITE = ("application", "extension-torch-mismatch", "numpy2-incompatible", "pydantic-mismatch")
-_LOOKED_AHEAD = 200
+_LOOKED_AHEAD, _LAST_LINES = 200, 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +31,16 @@ def diagnose(log: Log) -> Diagnosis | None:
     events = [_refined(event, log) for event in log.events]
     errors = [event for event in events if not event.soft]
     failures = [event for event in errors if not _survived(event, log)]
+    failures = failures or [
+        event
+        for file, event in log.last_words.items()
+        if log.last_line[file] - event.line < _LAST_LINES and _nothing_after(event, log)
+    ]
     if not any(map(_is_decisive, failures)) and any(done for rows in log.progress.values() for _, _, done in rows):
         # The job says that it finished, in this file or in its twin.
-        failures = [event for event in failures if event.is_exception and log.progress[event.file]]
+        failures = [
+            event for event in failures if _is_fatal(event) or (event.is_exception and log.progress[event.file])
+        ]
     hang = _hang(log, failures)
     if not failures and not hang:
         return None
@@ -47,6 +55,11 @@ def diagnose(log: Log) -> Diagnosis | None:
     first = ordered[0]
     if hints and strongest and strongest.cause.tier <= Tier.KNOWN and not _is_behind(first, strongest):
         first = strongest
+    if first.cause.name == "conda-not-initialized":
+        # The script goes on after it, and may have had the right Python anyway.
+        rest = [event for event in ordered if event.cause is not first.cause and event.cause.tier < Tier.SYMPTOM]
+        if rest and not any(_is_behind(first, event) for event in ordered if event.cause is not first.cause):
+            first = rest[0]
     groups: dict[str, list[Event]] = {}
     for event in (first, *ordered):
         groups.setdefault(_identity(event), []).append(event)
@@ -74,11 +87,20 @@ def _is_decisive(event: Event) -> bool:
     return event.uncaught or event.cause.name == "launcher-report" or event.cause.tier in (Tier.STOPPED, Tier.TIMEOUT)
 
 
+def _is_fatal(event: Event) -> bool:
+    """A job script goes on to say "done" after these, so only more training shows that they were survived."""
+    return event.reached_top or event.cause.tier is Tier.SIGNAL
+
+
 def _refined(event: Event, log: Log) -> Event:
     """Some causes show only in what stands around the error."""
     causes = table().causes
     if event.cause.name == "no-gpu-visible" and "container" in log.facts:
         return replace(event, cause=causes["container-no-gpu"])
+    if event.cause.name == "mpi-init-failed" and "slurm-step" in log.facts and _NO_PMI_SERVER.search(event.text):
+        return replace(event, cause=causes["mpi-slurm-pmi"])
+    if "C10d store has failed" in event.text and "_call_store" not in event.traceback and not log.progress[event.file]:
+        return replace(event, cause=causes["master-unreachable"])
     if event.is_exception and event.cause.name in _ALSO_BY_USER_SITE and _IMPORT_TROUBLE.search(event.text):
         paths = f"{event.traceback}\n{event.text}"
         if _USER_SITE.search(paths) and _OTHER_SITE.search(paths):
@@ -96,7 +118,13 @@ def _survived(event: Event, log: Log) -> bool:
     later = [row for row in rows[start : start + _LOOKED_AHEAD] if _may_be_same(event, row[1].rank, row[1].task)]
     if _is_decisive(event) or event.cause.tier is Tier.NODE:
         return len({line for line, _, _ in later}) >= (3 if finished else 20) and last_line > event.line + 3
+    if _is_fatal(event):
+        return sum(not done for _, _, done in later) >= 2
     return finished or len(later) >= 2
+
+
+def _nothing_after(event: Event, log: Log) -> bool:
+    return not any(line > event.line for line, _, _ in log.progress[event.file][-1:])
 
 
 def _may_be_same(event: Event, rank: int | None, task: int | None) -> bool:
@@ -107,15 +135,19 @@ def _may_be_same(event: Event, rank: int | None, task: int | None) -> bool:
 def _before_being_stopped(failures: list[Event]) -> list[Event]:
     """Ranks that are being cancelled die in all sorts of ways."""
     stops: dict[str, int] = {}
+    kills: dict[str, int] = {}
     for event in failures:
+        if " CANCELLED AT " in event.text:
+            kills.setdefault(event.file, event.line)
         if event.cause.tier is Tier.STOPPED:
             stops.setdefault(event.file, event.line)
-    return [
-        event
-        for event in failures
-        if event.cause.tier in (Tier.NODE, Tier.STOPPED)
-        or (event.line < stops.get(event.file, event.line + 1) and not (stops and event.cause.name == "killed"))
-    ]
+
+    def is_own(event: Event) -> bool:
+        if event.cause.name == "killed":
+            return not stops and event.line <= kills.get(event.file, event.line)
+        return event.cause.tier in (Tier.NODE, Tier.STOPPED) or event.line < stops.get(event.file, event.line + 1)
+
+    return list(filter(is_own, failures))
 
 
 def _is_behind(cause: Event, other: Event) -> bool:
@@ -137,6 +169,9 @@ def _explains(hint: Event, strongest: Event, failures: list[Event], log: Log) ->
         "bf16-unsupported-gpu",
     ):
         return False
+    if strongest.cause.name == "cut-traceback" and not hint.is_hint:
+        # There is no message for it to fit.
+        return True
     rivals = [event for event in failures[:_LOOKED_AHEAD] if event.cause.tier == strongest.cause.tier]
     return any(_is_behind(hint, event) for event in rivals)
 
@@ -146,16 +181,16 @@ def _hang(log: Log, failures: list[Event]) -> list[Event]:
     if any(event.cause.tier < Tier.TIMEOUT for event in failures):
         return []
     causes = table().causes
-
-    def nothing_after(event: Event) -> bool:
-        return not any(line > event.line for line, _, _ in log.progress[event.file][-1:])
-
     if wanted := log.facts.get("op-wanted", [])[-1:]:
         last, moved_on = wanted[0], log.facts.get("op-moved-on", [])
         first_of_run = max((e.line for e in moved_on if e.file == last.file and e.line < last.line), default=0)
         waiting = next(e for e in log.facts["op-wanted"] if e.file == last.file and e.line > first_of_run)
         is_last = failures or log.last_line[last.file] == last.line
-        if is_last and nothing_after(last) and not any(e.file == last.file and e.line > last.line for e in moved_on):
+        if (
+            is_last
+            and _nothing_after(last, log)
+            and not any(e.file == last.file and e.line > last.line for e in moved_on)
+        ):
             return [replace(waiting, cause=causes["jit-stale-lock"], soft=False)]
     peers = log.facts.get("peer-to-peer", [])
     timeouts = [event for event in failures if event.cause.tier is Tier.TIMEOUT and "SeqNum=" in event.text]

@@ -81,6 +81,78 @@ def test_an_error_that_was_survived_does_not_outrank_the_end(tmp_path):
     ]
 
 
+def traceback(exception, where="<module>", prefix=""):
+    lines = ["Traceback (most recent call last):", f'  File "a.py", line 1, in {where}', "    f()", exception]
+    return "".join(f"{prefix}{line}\n" for line in lines if line)
+
+
+OOM = "torch.OutOfMemoryError: CUDA out of memory"
+NO_CONDA = "job.sh: line 2: conda: command not found\n"
+NO_PMIX = "[n1:7] OPAL ERROR: Unreachable in file ext3x_client.c at line 1\n*** An error occurred in MPI_Init\n"
+ZERO = "ValidationError: 1 validation error for DeepSpeedZeroConfig\nsome_key\n"
+STEP_STOP = "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2025-01-01T10:00:00 ***\n"
+SIGKILL = "srun: error: n2: task 1: Killed\n"
+CHAINED = "During handling of the above exception, another exception occurred:\n"
+KINDS = {
+    "cut traceback": (traceback(""), "unknown-failure"),
+    "cut traceback after a warning": (f"UserWarning: GPU is lost\n{traceback('')}", "gpu-hardware-fault"),
+    "cut traceback after a hint": (f"{HARMLESS[1]}\n{traceback('')}", "unknown-failure"),
+    "message on later lines": (f"{ZERO}  Extra inputs are not permitted", "ds-unknown-key"),
+    "fraction": (f"{ZERO}  Not an integer [type=int_from_float]", "pydantic-mismatch"),
+    "wrapped by rich": ("\u2570\u2500\u256f\nRuntimeError: CUDA out\nof memory.", "cuda-oom"),
+    "no GPU at all": ("MisconfigurationException: But your machine only has: []", "no-gpu-visible"),
+    "conda without its shell function": ("conda: error: invalid choice: 'activate'", "conda-not-initialized"),
+    "conda is beside the point": (f"{NO_CONDA}[rank1]: KeyError: 'x'", "rank-crashed"),
+    "old NCCL": ("NCCL WARN Call to connect timeout : No route to host", "nccl-socket-interface"),
+    "no PMIx": (NO_PMIX, "mpi-init-failed"),
+    "no PMIx in a step": (f"{NO_PMIX}srun: error: n1: task 0: Aborted", "mpi-slurm-pmi"),
+    "Triton's build": (
+        "CalledProcessError: Command '['gcc', 'a.c']' returned non-zero exit status 1",
+        "op-build-failed",
+    ),
+    "setuptools' build": ("error: command '/bin/g++' failed with exit code 1", "op-build-failed"),
+    "only the destructor": (
+        "Exception ignored in: <function __del__>\n"
+        + traceback("AttributeError: 'A' object has no attribute 'ds_opt_lion'", "__del__"),
+        "op-build-failed",
+    ),
+    "nvcc refuses the compiler": ("nvcc fatal : Host compiler targets unsupported OS.", "host-compiler-unsupported"),
+    "killed by Slurm": (STEP_STOP + SIGKILL, "unknown-failure"),
+    "killed before Slurm acts": (SIGKILL + STEP_STOP, "host-oom"),
+    "srun --wait": (f"srun: First task exited 60s ago\n{STEP_STOP}{SIGKILL}", "job-cancelled"),
+    "peer access": ("RuntimeError: NCCL error\nNCCL WARN peer mapping resources exhausted", "nccl-p2p-hang"),
+    "ssh": ("RuntimeError: host=n2 was not reachable via ssh", "master-unreachable"),
+    "no store": ("RendezvousConnectionError: The connection to the C10d store has failed.", "master-unreachable"),
+    "bus error": ("E failed (exitcode: -7) local_rank: 0", "shm-too-small"),
+    "kernel fault": ("[rank2]:[E] watchdog thread terminated with exception: CUDA error: misaligned", "rank-crashed"),
+    "any srun error": ("srun: error: something new", "unknown-failure"),
+    "any last words": ("step 1 loss 2\n[ERROR] the corpus has no shards", "unknown-failure"),
+    "no interpreter": ("job.sh: line 3: torchrun: command not found\nDone", "unknown-failure"),
+    "the script says done": (f"{traceback(OOM)}Job finished", "cuda-oom"),
+    "done after a chain": (f"{traceback(OOM, 'f')}{CHAINED}{traceback('KeyError: 1')}Done", "cuda-oom"),
+    "done before": ("Done\nKilled", "host-oom"),
+    "wandb's summary": (f"{traceback(OOM)}wandb: epoch 1\nwandb: step 9\nwandb: loss 2", "cuda-oom"),
+    "trial link": ("ld: cannot find -lcufile\ncollect2: error: ld returned 1 exit status", None),
+    "traceback in a warning": (traceback("RuntimeError: x", prefix="W0101 10:00:00 frame.py:1] "), None),
+    "finalizer": (traceback("OSError: [Errno 16] Device or resource busy", "_run_finalizers"), None),
+    "TensorFlow": ("E0000 failed call to cuInit: no CUDA-capable device is detected", None),
+    "an error as a metric": ("validation error: 0.25", None),
+    "an error long before the end": ("[ERROR] one bad sample\n" + "wrote a shard\n" * 20, None),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_kinds_of_log(tmp_path, kind):
+    text, rule = KINDS[kind]
+    assert rules(tmp_path, text)[:1] == [rule] * bool(rule)
+
+
+def test_done_in_the_out_file_does_not_hide_a_crash_in_the_err_file(tmp_path):
+    write(tmp_path / "job.out", "Job finished\n")
+    write(tmp_path / "job.err", traceback(OOM))
+    assert [finding.rule for finding in explain(tmp_path).findings] == ["cuda-oom"]
+
+
 def test_every_sign_starts_with_a_literal():
     for sign in table().signs:
         assert len(sign.literal) >= 5, sign.pattern
