@@ -33,6 +33,7 @@ _FINISHED = re.compile(
     r"|exits successfully|State: COMPLETED|train_runtime|(?:exit code|with status) 0\b|^(?:all )?done\W*$",
     re.IGNORECASE,
 )
+_BAR_END = re.compile(r".*\d \[[\d:]+<[^\]]*\](?=\S)")
 _SUMMARY = re.compile(r"\s*(host|rank) +: (\S+)")
 _TASKS = re.compile(r"srun: error: ([\w.-]+): tasks? (\d{1,7})(?:-(\d{1,7}))?")
 _LINES_AFTER, _LINES_IN_TRACEBACK = 30, 600
@@ -87,6 +88,7 @@ class _Writer:
     in_traceback: bool = False
     after_frame: bool = False
     harmless: bool = False
+    in_thread: bool = False
     reached_top: bool = False
     # The exceptions that led to the present one.
     chain: list[Event] = field(default_factory=list)
@@ -95,7 +97,7 @@ class _Writer:
     opening: Event | None = None
     exception: Event | None = None
     continuation: int = 0
-    # Rich draws the traceback in a box, and wraps the message under it.
+    # Rich wraps a long message, which can split a signature.
     wraps: bool = False
 
 
@@ -118,6 +120,13 @@ class Recorder:
     def read(self, number: int, raw: str) -> None:
         self._appetite -= 1
         line = without_escapes(raw)
+        if bar := _BAR_END.match(line):
+            # A progress bar leaves its line open, so the next message starts right behind it.
+            self._read_line(number, bar[0])
+            line = line[: len(line) - len(split_prefixes(line)[1])] + line[bar.end() :]
+        self._read_line(number, line)
+
+    def _read_line(self, number: int, line: str) -> None:
         origin, body, uncaught = split_prefixes(line)
         if self._strange_prefix and (strange := self._strange_prefix.match(body)):
             body = body[strange.end() :]
@@ -137,6 +146,8 @@ class Recorder:
         elif in_frames and not (event or writer.opening) and _TRACEBACK in body:
             event = writer.opening = self._plain_event("cut-traceback", number, body, origin)
             event.soft = writer.harmless
+        elif in_frames and writer.opening:
+            writer.opening.more = "\n".join(writer.frames[-2:])
         if event:
             event.uncaught = uncaught and is_exception and not event.soft
             self._appetite = max(self._appetite, _LINES_AFTER * (not event.soft))
@@ -148,18 +159,20 @@ class Recorder:
             for link in writer.chain:
                 link.reached_top = writer.reached_top
             writer.exception, writer.continuation = event, _CONTINUATION
-            writer.wraps = writer.previous.lstrip().startswith("\u2570")
+            writer.wraps = True
         elif writer.exception and writer.continuation and not in_frames:
             writer.exception.more += f"\n{body[:300]}"
             writer.continuation -= 1
-            if writer.wraps and not event:
+            writer.wraps &= not event
+            if writer.wraps:
                 _unwrap(writer.exception)
         # wandb prints the last loss and step after a crash too.
         is_news = not (event or in_frames or body.startswith("wandb: "))
         if is_news and ((finished := bool(_FINISHED.search(body))) or _PROGRESS.search(body)):
             self._progress.append((number, origin, finished))
-        elif is_news and _SOME_ERROR.search(body) and not _SOFTENED.search(body):
+        elif (event and writer.in_thread) or (is_news and _SOME_ERROR.search(body) and not _SOFTENED.search(body)):
             self._log.last_words[self._file] = self._plain_event("error-line", number, body, origin)
+        writer.in_thread &= writer.in_traceback
         writer.previous = body
 
     def _plain_event(self, cause: str, number: int, body: str, origin: Origin) -> Event:
@@ -172,6 +185,7 @@ class Recorder:
         if (start := text.find(_TRACEBACK)) >= 0:
             if not writer.previous.lstrip().startswith(_CHAINED) and not text.startswith("Original"):
                 writer.harmless = bool(_HARMLESS_TRACEBACK.search(f"{writer.previous[:300]} {text[:start]}"))
+                writer.in_thread = "Exception in thread" in writer.previous
                 writer.harmless |= bool(_LOGGED_AS_WARNING.search(text[:start]))
                 writer.frames, writer.chain, writer.reached_top = [], [], False
             if 0 < start < 200 and not text.startswith(("Original", "\u256d", "traceback :")):

@@ -19,6 +19,10 @@ from envkit.logs.timeouts import describe_timeout
 from envkit.names import ranges
 
 UNEXPLAINED = ("rank-crashed", "unknown-failure")
+_LAUNCHER_OF_RANKS = re.compile(
+    r"local_rank|ChildFailedError|sigkill_handler|closing signal|process rank|one or more processes"
+    r"|Process(Raised|Exited)Exception|torch/multiprocessing/spawn"
+)
 _SHOWN_LINES, _SHOWN_SYMPTOMS, _OTHER_CAUSES, _WIDEST_LINE = 3, 3, 2, 300
 
 
@@ -95,7 +99,7 @@ def _unexplained(first: Event, followed: Sequence[Event]) -> tuple[str, str, str
     has_peers = first.origin.rank is not None or any(
         event.cause.tier in (Tier.TIMEOUT, Tier.LINK)
         or event.cause.name == "peer-lost"
-        or re.search(r"local_rank|ChildFailedError|sigkill_handler|process rank|one or more processes", event.text)
+        or _LAUNCHER_OF_RANKS.search(event.text + event.more)
         for event in followed
     )
     if has_peers and first.cause.tier is Tier.APPLICATION:

@@ -192,6 +192,9 @@ def _hang(log: Log, failures: list[Event]) -> list[Event]:
             and not any(e.file == last.file and e.line > last.line for e in moved_on)
         ):
             return [replace(waiting, cause=causes["jit-stale-lock"], soft=False)]
+    last_event = log.events[-1] if log.events else None
+    if last_event and last_event.is_hint and last_event.cause.name == "rendezvous-timeout" and not failures:
+        return [replace(last_event, soft=False)] * (log.last_line[last_event.file] == last_event.line)
     peers = log.facts.get("peer-to-peer", [])
     timeouts = [event for event in failures if event.cause.tier is Tier.TIMEOUT and "SeqNum=" in event.text]
     if timeouts and all(re.search(r"SeqNum=[01]\b", event.text) for event in timeouts):
