@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest
 LOCK_FOLDER := $(if $(filter cuda12,$(STACK)),.,$(if $(filter cuda13 cpu,$(STACK)),stacks/$(STACK),$(STACK)))
 
 .DEFAULT_GOAL := help
-.PHONY: help verify test test-stacks test-gpu test-containers docker-image apptainer-image lint docs benchmark lock lock-dev clean
+.PHONY: help verify test test-stacks test-gpu test-containers test-cluster docker-image apptainer-image lint docs benchmark lock lock-dev clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -25,7 +25,7 @@ verify: $(VENV)/ready ## Build a stack from its lock and verify it (STACK=cuda12
 	$(BIN)/envkit verify --stack $(STACK) --prefix $(PREFIX)
 
 test: $(VENV)/ready ## Run the tests that need no GPU, among them a real build of the cpu stack
-	$(PYTEST) -m 'not (gpu or stacks or containers)'
+	$(PYTEST) -m 'not (gpu or stacks or containers or cluster)'
 
 test-stacks: $(VENV)/ready ## Build every stack, also with conda and conda-lock, and compile the ops
 	$(PYTEST) -m stacks
@@ -34,8 +34,12 @@ test-gpu: $(VENV)/ready ## Run the GPU tests against ENVKIT_TEST_PYTHON, any Pyt
 	$(PYTEST) -m gpu tests/gpu
 
 test-containers: $(VENV)/ready ## Build both images with buildah and Apptainer, and test them (Debian, as root)
-	.ci/need buildah podman runc mmdebstrap uidmap
+	.ci/need buildah podman runc mmdebstrap uidmap slurm-wlm munge iproute2 libpmix-dev openssh-server
 	ENVKIT_TEST_STACK=$(if $(filter file,$(origin STACK)),cpu,$(STACK)) $(PYTEST) -m containers
+
+test-cluster: $(VENV)/ready ## Start a two-node Slurm cluster, and test cluster, sbatch and lint on it (Debian, as root)
+	.ci/need slurm-wlm munge iproute2 libpmix-dev openssh-server
+	$(PYTEST) -m 'cluster and not containers'
 
 docker-image: ## Build the Docker image envkit:STACK (BUILD_ARGS passes more options)
 	$(DOCKER) build -f docker/Dockerfile -t envkit:$(notdir $(STACK)) --build-arg STACK=$(STACK) \

@@ -20,6 +20,7 @@ from envkit.installed.target import Target, find_target
 from envkit.locks.choosing import choose_lock
 from envkit.locks.model import Choice
 from envkit.smoke.catalogue import SMOKE_CHECKS
+from envkit.smoke.deeper import Deeper
 
 if TYPE_CHECKING:
     from envkit.locks.snapshot import Snapshot
@@ -86,6 +87,7 @@ def smoke(
     skip: str | Iterable[str] = (),
     build_ops: bool = False,
     require_gpu: bool = False,
+    deeper: Deeper | None = None,
     timeout: float | None = None,
     strict: bool = False,
     progress: Callable[[str], None] = lambda message: None,
@@ -96,7 +98,12 @@ def smoke(
     selection = Selection.parse(only, skip, SMOKE_CHECKS)
     target = _target(prefix, name)
     options = SmokeOptions(
-        selection=selection, build_ops=build_ops, require_gpu=require_gpu, timeout=timeout, progress=progress
+        selection=selection,
+        build_ops=build_ops,
+        require_gpu=require_gpu,
+        deeper=deeper or Deeper(),
+        timeout=timeout,
+        progress=progress,
     )
     report = run_smoke(target, activate(target).variables, options)
     return replace(report, target=str(target.prefix), strict=strict).finished()
@@ -115,6 +122,7 @@ def verify(
     skip: str | Iterable[str] = (),
     build_ops: bool = False,
     require_gpu: bool = False,
+    deeper: Deeper | None = None,
     timeout: float | None = None,
     deep: bool = False,
     strict: bool = False,
@@ -127,7 +135,12 @@ def verify(
     facts = Facts(_target(prefix, name), deep=deep)
     static = _diff(facts, locks, stack, Choice.of(environment, platform, groups, extras), selection)
     options = SmokeOptions(
-        selection=selection, build_ops=build_ops, require_gpu=require_gpu, timeout=timeout, progress=progress
+        selection=selection,
+        build_ops=build_ops,
+        require_gpu=require_gpu,
+        deeper=deeper or Deeper(),
+        timeout=timeout,
+        progress=progress,
     )
     live = run_smoke(facts.target, facts.variables, options)
     return replace(
@@ -150,6 +163,15 @@ def explain(*logs: str | Path, prefix: str | Path | None = None, name: str | Non
         findings = tuple(_confirmed(finding, facts, check_of(finding.rule)) for finding in report.findings)
         report = replace(report, target=str(facts.target.prefix), findings=findings)
     return report.finished()
+
+
+def lint(*files: str | Path, prefix: str | Path | None = None, name: str | None = None, strict: bool = False) -> Report:
+    """Judge job scripts and configs, by the releases in the environment given or active, or else by the stacks'."""
+    from envkit.jobs.installed import read_installed
+    from envkit.jobs.linting import lint_files
+
+    report = lint_files([Path(file) for file in files], read_installed(prefix, name))
+    return replace(report, strict=strict).finished()
 
 
 def _confirmed(finding: Finding, facts: Facts, checks: str) -> Finding:

@@ -54,6 +54,7 @@ def run(
     cwd: str | Path | None = None,
     on_line: Callable[[str], None] | None = None,
     may_daemonize: bool = False,
+    stop: threading.Event | None = None,
 ) -> Outcome:
     """Run a command with its two outputs merged. A command that cannot start has status 127.
 
@@ -80,7 +81,8 @@ def run(
     try:
         reader.start()
         waiter.start()
-        waiter.join(timeout)
+        while waiter.is_alive() and not (stop and stop.is_set()) and (left := started + timeout - time.monotonic()) > 0:
+            waiter.join(min(left, 0.2) if stop else left)
     finally:
         timed_out = child.returncode is None
         if timed_out:
@@ -97,8 +99,29 @@ def run(
         status=-signal.SIGKILL if child.returncode is None else child.returncode,
         output=output.decode(errors="replace"),
         timed_out=timed_out,
-        seconds=timeout if timed_out else time.monotonic() - started,
+        seconds=min(timeout, time.monotonic() - started),
     )
+
+
+def converse(command: Sequence[str], env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+    """A child to talk to through its standard streams. The caller keeps the time, and calls `end_all`."""
+    return subprocess.Popen(
+        command,
+        env=env,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+
+
+def end_all(children: "Sequence[subprocess.Popen[bytes]]", patience: float) -> None:
+    for number, seconds in ((signal.SIGTERM, patience), (signal.SIGKILL, 1), (0, 1)):
+        until = time.monotonic() + seconds
+        while (left := [child for child in children if child.poll() is None]) and time.monotonic() < until:
+            time.sleep(0.02)
+        for child in left:
+            _signal_group(child.pid, number)
 
 
 def _collect(stream: IO[bytes], output: bytearray, on_line: Callable[[str], None] | None) -> None:

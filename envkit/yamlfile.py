@@ -24,10 +24,10 @@ def line_of(value: object) -> int | None:
     return value.line if isinstance(value, Text) else None
 
 
-def load_yaml(text: str, name: object) -> Any:
+def load_yaml(text: str, name: object, *, allow_repeats: bool = False) -> Any:
     """The first document as dicts, lists and `Text`."""
     try:
-        return _build(yaml.parse(text, Loader=yaml.CBaseLoader), name)
+        return _build(yaml.parse(text, Loader=yaml.CBaseLoader), name, allow_repeats)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
         raise InputError(name, f"is not valid YAML: {error.problem}", line) from None
@@ -35,7 +35,7 @@ def load_yaml(text: str, name: object) -> Any:
         raise InputError(name, f"is not valid YAML: {str(error).splitlines()[0]}") from None
 
 
-def _build(events: Any, name: object) -> Any:
+def _build(events: Any, name: object, allow_repeats: bool) -> Any:
     # Built from events, because the limits must hold before anything recurses or expands.
     stack: list[tuple[list[Any], str | None, int]] = [([], None, 0)]
     anchors: dict[str, tuple[Any, int]] = {}
@@ -54,7 +54,7 @@ def _build(events: Any, name: object) -> Any:
         elif kind in (yaml.SequenceEndEvent, yaml.MappingEndEvent):
             value, anchor, first = stack.pop()
             if kind is yaml.MappingEndEvent:
-                value = _mapping(value, name, event.start_mark.line)
+                value = _mapping(value, name, event.start_mark.line, allow_repeats)
         elif kind is yaml.AliasEvent:
             if event.anchor not in anchors:
                 raise InputError(name, f"refers to the unknown anchor '{event.anchor}'", event.start_mark.line + 1)
@@ -73,12 +73,12 @@ def _build(events: Any, name: object) -> Any:
     return stack[0][0][0] if stack[0][0] else None
 
 
-def _mapping(items: list[Any], name: object, line: int) -> dict[str, Any]:
+def _mapping(items: list[Any], name: object, line: int, allow_repeats: bool) -> dict[str, Any]:
     keys = items[::2]
     if not all(isinstance(key, str) for key in keys):
         raise InputError(name, "has a key that is not text: is it an unfilled template?", line)
     mapping = dict(zip(map(str, keys), items[1::2], strict=True))
-    if len(mapping) < len(keys):
+    if len(mapping) < len(keys) and not allow_repeats:
         seen: set[str] = set()
         for key in keys:
             if key in seen:

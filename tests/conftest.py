@@ -1,11 +1,13 @@
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests.fakes import Records, solve_and_install
+from tests.slurm import Cluster
 from tests.support import envkit, restore, succeed
 
 settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
@@ -57,3 +59,18 @@ def conda_tools(make_conda_env, big):
 @pytest.fixture
 def records(tmp_path):
     return Records(tmp_path / "env")
+
+
+@pytest.fixture(scope="session")
+def slurm():
+    assert os.geteuid() == 0, "the cluster needs root, to make its namespaces"
+    # Short, because munge's socket lies in it.
+    folder = Path(tempfile.mkdtemp(prefix="envkit-slurm-"))
+    folder.chmod(0o755)
+    cluster = Cluster(folder)
+    try:
+        cluster.start()
+        yield cluster
+    finally:
+        cluster.stop()
+        shutil.rmtree(folder, ignore_errors=True)

@@ -19,7 +19,7 @@ def test_every_rule_has_a_page_and_every_page_a_rule():
     source = text_of("envkit", "*.py", "*.toml")
     raised = set(re.findall(r'\brule(?:, \w+)* ?= ?\(?"([a-z0-9]+-[a-z0-9-]+)"', source))
     assert raised <= set(IDS)
-    assert [id_ for id_ in IDS if f'"{id_}"' not in source] == []
+    assert [id_ for id_ in IDS if f'"{id_}"' not in source and f"[{id_}]" not in source] == []
 
 
 def test_every_rule_is_named_in_a_test():

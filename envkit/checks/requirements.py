@@ -32,7 +32,8 @@ _RULE_BY_PACKAGE = {"numpy": "numpy2-incompatible", "pydantic": "pydantic-mismat
 _Unmet = tuple[Manager, str, str, Package, Package | None]
 
 
-def check_requirements(inventory: Inventory, fixes: Fixes) -> Iterator[Finding]:
+def check_requirements(inventory: Inventory, fixes: Fixes, *, is_locked: bool) -> Iterator[Finding]:
+    """`is_locked`: a solved lock vouches for conda's packages."""
     by_need: dict[tuple[Manager, str], list[_Unmet]] = {}
     for unmet in (*_conda_unmet(inventory), *_pip_unmet(inventory)):
         by_need.setdefault(unmet[:2], []).append(unmet)
@@ -46,7 +47,12 @@ def check_requirements(inventory: Inventory, fixes: Fixes) -> Iterator[Finding]:
         )
         topics = frozenset({name, likely_pypi_name(name) or name})
         sole_wanter = {f"needs of {wanter.key[1]}"} if len(group) == 1 else set()
+        uncorrected = found and found.from_explicit_list and all(unmet[3].from_explicit_list for unmet in group)
+        if uncorrected and is_locked:
+            continue
+        state += ". Both come from an explicit list, and the channel may have relaxed this since" * bool(uncorrected)
         yield Finding(
+            severity="note" if uncorrected else "error",
             rule=_RULE_BY_PACKAGE[name] if special else "requirement-unmet",
             subject=name,
             message=f"{needs}, but {state}.",

@@ -11,7 +11,7 @@ from envkit.checks.ranking import causes_first
 from envkit.findings import Check, Finding, Report
 from envkit.findings.model import counted, status_of
 from envkit.findings.selection import Selection
-from envkit.locks.model import Lock
+from envkit.locks.model import Coverage, Lock
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ def _packages(facts: Facts, lock: Lock | None, fixes: Fixes) -> Verdict:
     findings = (
         *check_records(inventory, unfinished_work(facts.target), fixes),
         *(check_against_lock(lock, inventory, fixes) if lock else ()),
-        *check_requirements(inventory, fixes),
+        *check_requirements(inventory, fixes, is_locked=bool(lock and lock.conda is Coverage.LOCKED)),
     )
     return Verdict(findings=findings, detail=f"{len(inventory.conda)} from conda, {len(inventory.pip)} from pip")
 

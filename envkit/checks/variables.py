@@ -1,9 +1,10 @@
 """NCCL and MPI variables that name an interface or a component that is not there."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from envkit.findings import Finding
+from envkit.host.network import nccl_selects
 from envkit.host.resources import Resources
 
 NCCL_DEBUG_LEVELS = ("VERSION", "WARN", "INFO", "ABORT", "TRACE")
@@ -13,14 +14,6 @@ _SOFTWARE_PROVIDERS = {"tcp", "sockets", "udp", "shm", "sm2", "net", "psm3", "uc
 # The start of the device names that each hardware provider of libfabric drives.
 _DEVICE_PROVIDERS = {"psm": "qib", "psm2": "hfi", "opx": "hfi", "verbs": "", "mlx": "mlx", "efa": "", "usnic": "usnic"}
 _OTHER_PROVIDERS = {"cxi", "gni", "bgq", "lpp"}
-
-
-def nccl_selects(value: str, names: Sequence[str]) -> list[str]:
-    """NCCL's own matching: by prefix; = for exact names; ^ to exclude."""
-    exclude, value = value.startswith("^"), value.removeprefix("^")
-    exact, value = value.startswith("="), value.removeprefix("=")
-    wanted = [word.partition(":")[0] for word in value.split(",") if word]
-    return [name for name in names if any(name == w if exact else name.startswith(w) for w in wanted) != exclude]
 
 
 def check_network_variables(variables: Mapping[str, str], resources: Resources) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from envkit import __version__
-from envkit.cli import diff, doctor, explain, freeze, lock, rules, smoke, snapshot, sync, verify
+from envkit.cli import cluster, diff, doctor, explain, freeze, lint, lock, rules, sbatch, smoke, snapshot, sync, verify
 from envkit.cli.output import complain
 from envkit.errors import EnvkitError
 
@@ -18,7 +18,9 @@ for command in (
     diff.diff,
     smoke.smoke,
     verify.verify,
+    cluster.cluster,
     explain.explain,
+    lint.lint,
     sync.sync,
     lock.lock,
     freeze.freeze,
@@ -26,6 +28,8 @@ for command in (
     rules.rules,
 ):
     app.command()(command)
+app.command(cls=sbatch.SbatchCommand)(sbatch.sbatch)
+app.command(hidden=True)(cluster.node)
 
 
 def _print_version(wanted: bool) -> None:

@@ -67,3 +67,18 @@ def files_or_stdin(files: list[Path] | None) -> list[Path]:
     if not files and sys.stdin.isatty():
         raise EnvkitError("name a file, or pipe one in")
     return files or [Path("-")]
+
+
+class GroupMaker(str, Enum):
+    deepspeed = "deepspeed"
+    torch = "torch"
+
+
+Thorough = Annotated[bool, Option("--thorough", help="Also run the deeper tests: save, nvme, health.")]
+SaveDir = Annotated[Path | None, Option(help="Test the save path in the folder that the job will save to.")]
+ModelSize = Annotated[str | None, Option(metavar="PARAMETERS", help="Such as 70B, to estimate the save's time.")]
+GroupBy = Annotated[GroupMaker, Option(help="Which of the two makes the process group in your job.")]
+CollectiveTimeout = Annotated[
+    float | None, Option(metavar="SECONDS", min=1, max=10**6, help="The timeout that your job gives that group.")
+]
+NvmeDir = Annotated[Path | None, Option(help="Test NVMe offload in this folder. Compiles async_io.")]

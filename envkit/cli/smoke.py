@@ -9,17 +9,24 @@ def smoke(
     skip: options.Skip = None,
     build_ops: options.BuildOps = False,
     require_gpu: options.RequireGpu = False,
+    thorough: options.Thorough = False,
+    save_dir: options.SaveDir = None,
+    model_size: options.ModelSize = None,
+    group_by: options.GroupBy = options.GroupMaker.deepspeed,
+    collective_timeout: options.CollectiveTimeout = None,
+    nvme_dir: options.NvmeDir = None,
     timeout: options.Timeout = None,
     strict: options.Strict = False,
     output_format: options.OutputFormat = options.Format.text,
 ) -> None:
     """Run kernels, collectives and a DeepSpeed step in an environment.
 
-    Checks: driver, torch, nccl, mpi, deepspeed, ops. It needs no lock.
+    Checks: driver, torch, nccl, mpi, deepspeed, ops; on request save, nvme, health. It needs no lock.
 
     Example: srun --gpus=2 envkit smoke --prefix ~/envs/train --require-gpu
     """
     from envkit import api
+    from envkit.smoke.deeper import Deeper
 
     report = api.smoke(
         prefix=options.chosen_prefix(prefix, name),
@@ -27,6 +34,14 @@ def smoke(
         skip=skip or (),
         build_ops=build_ops,
         require_gpu=require_gpu,
+        deeper=Deeper(
+            thorough=thorough,
+            save_dir=save_dir,
+            model_size=model_size,
+            nvme_dir=nvme_dir,
+            group_by=group_by.value,
+            collective_timeout=collective_timeout,
+        ),
         timeout=timeout,
         strict=strict,
         progress=progress,

@@ -16,6 +16,12 @@ def verify(
     skip: options.Skip = None,
     build_ops: options.BuildOps = False,
     require_gpu: options.RequireGpu = False,
+    thorough: options.Thorough = False,
+    save_dir: options.SaveDir = None,
+    model_size: options.ModelSize = None,
+    group_by: options.GroupBy = options.GroupMaker.deepspeed,
+    collective_timeout: options.CollectiveTimeout = None,
+    nvme_dir: options.NvmeDir = None,
     timeout: options.Timeout = None,
     deep: options.Deep = False,
     strict: options.Strict = False,
@@ -26,6 +32,7 @@ def verify(
     Example: envkit verify --prefix ~/envs/train
     """
     from envkit import api
+    from envkit.smoke.deeper import Deeper
 
     report = api.verify(
         *locks or (),
@@ -39,6 +46,14 @@ def verify(
         skip=skip or (),
         build_ops=build_ops,
         require_gpu=require_gpu,
+        deeper=Deeper(
+            thorough=thorough,
+            save_dir=save_dir,
+            model_size=model_size,
+            nvme_dir=nvme_dir,
+            group_by=group_by.value,
+            collective_timeout=collective_timeout,
+        ),
         timeout=timeout,
         deep=deep,
         strict=strict,

@@ -39,6 +39,8 @@ class Finding:
     sides: tuple[str, str] | None = None
     # A difference in something that seldom decides whether a job runs.
     minor: bool = False
+    # In a cluster: where it was found.
+    nodes: tuple[str, ...] = ()
     clues: Clues = field(default=Clues(), repr=False, compare=False)
 
 

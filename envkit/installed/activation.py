@@ -60,21 +60,26 @@ def _run_scripts(target: Target, plain: dict[str, str]) -> Activation:
     return Activation(variables={name: value for name, _, value in pairs})
 
 
-def standalone_script(prefix: Path) -> str:
-    """Activation for a machine with no conda."""
-    return f"""\
-# Activates this environment without conda. Source it from bash or zsh.
-export CONDA_PREFIX={shlex.quote(str(prefix))}
-export PATH="$CONDA_PREFIX/bin:$PATH"
-# Packages' scripts are not written for set -e or set -u.
-envkit_options=$-
-set +eu
+def standalone_script(prefix: Path, *, careful: bool = True) -> str:
+    """Activation for a machine with no conda. `careful` is for a shell that may have set -e or set -u."""
+    scripts = """\
 if [ -d "$CONDA_PREFIX/etc/conda/activate.d" ]; then
     for envkit_script in "$CONDA_PREFIX"/etc/conda/activate.d/*; do
+        # shellcheck source=/dev/null
         case $envkit_script in *.sh) . "$envkit_script" ;; esac
     done
 fi
-case $envkit_options in *e*) set -e ;; esac
+"""
+    guarded = f"""\
+# Packages' scripts are not written for set -e or set -u.
+envkit_options=$-
+set +eu
+{scripts}case $envkit_options in *e*) set -e ;; esac
 case $envkit_options in *u*) set -u ;; esac
 unset envkit_options envkit_script
 """
+    return f"""\
+# Activates the environment without conda, in bash or zsh.
+export CONDA_PREFIX={shlex.quote(str(prefix))}
+export PATH="$CONDA_PREFIX/bin:$PATH"
+{guarded if careful else scripts}"""

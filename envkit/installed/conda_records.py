@@ -27,6 +27,7 @@ class _Record(msgspec.Struct):
     constrains: tuple[str, ...] | None = None
     files: tuple[str, ...] | None = None
     link: _Link | None = None
+    requested_spec: str | None = None
     paths_data: msgspec.Raw = msgspec.Raw(b"")
 
 
@@ -59,6 +60,7 @@ def _read(path: str) -> Package | BrokenRecord:
         depends=record.depends or (),
         constrains=record.constrains or (),
         soft_linked=record.link is not None and record.link.type in (2, "softlink"),
+        from_explicit_list=(record.requested_spec or "").endswith(f"=={record.version}={record.build}"),
         files=record.files or (),
         paths_data=bytes(record.paths_data),
     )

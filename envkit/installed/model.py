@@ -23,6 +23,8 @@ class Package:
     installer: str = ""
     # conda linked its files to the package cache symbolically.
     soft_linked: bool = False
+    # Its requirements are then those in its archive, without the corrections that its channel has made since.
+    from_explicit_list: bool = False
     lists_its_files: bool = False
     # For a Python distribution: the conda package that brought it.
     owner: str = ""

@@ -25,10 +25,8 @@ def strongest_set(folder: Path) -> list[Path]:
     return conda + (others or first(stacks.REQUIREMENTS) + first(stacks.SOURCE_REQUIREMENTS))
 
 
-def choose_lock(
-    given: Sequence[str | Path], stack: str | None, recorded_in: Path, *, python: str = "", choice: Choice | None = None
-) -> Lock:
-    """The files given, merged; else the strongest set in this folder; else the one that sync recorded."""
+def lock_files(given: Sequence[str | Path], stack: str | None) -> list[Path]:
+    """The files given; else the strongest set in this folder."""
     paths = strongest_set(stacks.lock_folder(stack)) if stack else []
     # An image is compared with its own lock, whichever folder it is run from.
     given = given or ([] if stack else list(filter(None, [os.environ.get("ENVKIT_LOCK")])))
@@ -37,7 +35,14 @@ def choose_lock(
         if not inside:
             raise InputError(path, "is a folder with no lock in it")
         paths += inside
-    paths = paths or strongest_set(Path()) or strongest_set(recorded_in)
+    return paths or strongest_set(Path())
+
+
+def choose_lock(
+    given: Sequence[str | Path], stack: str | None, recorded_in: Path, *, python: str = "", choice: Choice | None = None
+) -> Lock:
+    """Those files, merged; else the lock that sync recorded."""
+    paths = lock_files(given, stack) or strongest_set(recorded_in)
     if not paths:
         raise EnvkitError(
             "nothing to compare with: this folder has no lock, and sync recorded none in the environment. "

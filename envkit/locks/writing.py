@@ -134,7 +134,6 @@ def _environment(lock: Lock, name: str, *, with_pip: bool) -> str:
     dependencies: list[object] = ["=".join(filter(None, [pin.name, pin.version, pin.build])) for pin in pins]
     if with_pip:
         dependencies.append({"pip": [f"-r {stacks.REQUIREMENTS}"]})
-    channels = _channels(lock)
-    channels = channels or ["conda-forge"]
-    channels += ["nodefaults"] * ("defaults" not in channels)
+    # No `nodefaults`: conda 26 asks the server for a channel of that name, which a mirror does not have.
+    channels = _channels(lock) or ["conda-forge"]
     return yaml.safe_dump({"name": str(name), "channels": channels, "dependencies": dependencies}, sort_keys=False)

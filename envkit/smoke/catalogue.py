@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Launch = Literal["alone", "torchrun", "mpirun"]
+Launch = Literal["alone", "torchrun", "mpirun", "spawn"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,9 +13,10 @@ class Probe:
     launch: Launch = "alone"
     # Packages whose absence skips the probe, because even its launcher could not start.
     needs: tuple[str, ...] = ()
-    ranks: Literal["two", "per-device"] = "per-device"
+    ranks: Literal["one", "two", "per-device"] = "per-device"
     needs_gpu: bool = False
     on_request: bool = False
+    deeper: bool = False
     timeout: float = 180
 
 
@@ -26,6 +27,13 @@ COLLECTIVES = Probe(
     launch="torchrun",
     needs=("torch",),
     needs_gpu=True,
+)
+SAVE = Probe(
+    script="probe_save.py",
+    checks=("save.timeout", "save.round_trip", "save.estimate"),
+    launch="spawn",
+    needs=("deepspeed", "torch"),
+    deeper=True,
 )
 PROBES = (
     DRIVER,
@@ -63,6 +71,24 @@ PROBES = (
         needs=("deepspeed", "torch"),
         on_request=True,
         timeout=1800,
+    ),
+    SAVE,
+    Probe(
+        script="probe_nvme.py",
+        checks=("nvme.io", "nvme.offload"),
+        launch="spawn",
+        needs=("deepspeed", "torch"),
+        ranks="one",
+        deeper=True,
+        timeout=1800,
+    ),
+    Probe(
+        script="probe_health.py",
+        checks=("health.peer", "health.memory", "health.speed", "health.state"),
+        needs=("torch",),
+        needs_gpu=True,
+        deeper=True,
+        timeout=600,
     ),
 )
 SMOKE_CHECKS = tuple(name for probe in PROBES for name in probe.checks)

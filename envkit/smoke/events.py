@@ -3,18 +3,30 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from envkit.findings import Check, Finding
 from envkit.logs.explaining import known_cause
+from envkit.names import ranges
 from envkit.process import Outcome, last_lines
+from envkit.smoke.laggards import find_laggards
 
 _EVENT = re.compile(r"@@envkit (\{.*\})")
 _LAUNCHER_SIGNAL = re.compile(r"Signal \d+ \((SIG\w+)\)|exited on\s+signal \d+ \(([^)]+)\)|\(signal (\d+)\)")
 # torchrun's own traceback and summary would push the rank's last lines out of view.
 _LAUNCHER_EPILOGUE = re.compile(r"^.*(Sending process \d+ closing signal|failed \(exitcode: )", re.MULTILINE)
 _SHOWN_LINES = 12
+# What the ranks that wait for another one end with.
+_WAITING_RULES = ("probe-", "collective-timeout", "rendezvous-timeout", "master-unreachable")
+_FIXES = {
+    "mpi-singletons": "put the mpirun of mpi4py's own MPI first on PATH",
+    "nccl-p2p-hang": "export NCCL_P2P_DISABLE=1, and ask the administrators to turn ACS or the IOMMU off",
+    "gpu-hardware-fault": "tell the administrators",
+    "gpu-slow": "tell the administrators: every rank waits for the slowest",
+    "timeout-not-applied": "give the timeout to whatever makes the group first",
+    "save-near-timeout": "raise the timeout, or save shards with save_checkpoint and run zero_to_fp32.py afterwards",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +46,15 @@ def read_events(output: str) -> list[dict[str, Any]]:
     return events
 
 
+def condensed(output: str) -> str:
+    """For the way to another node: every event but the stale pulses, and the last of the other lines."""
+    events = {
+        (event["rank"],) if event["event"] == "pulse" else n: event for n, event in enumerate(read_events(output))
+    }
+    lines = [line for line in _EVENT.sub("", output).splitlines() if line.strip() and "NCCL INFO" not in line]
+    return "\n".join([*(f"@@envkit {json.dumps(event)}" for event in events.values()), *(s[:600] for s in lines[-60:])])
+
+
 def judge(names: Sequence[str], outcome: Outcome, ranks: int) -> list[Result]:
     """Results up to and including the first failure. A check passes only if every rank says so."""
     events = read_events(outcome.output)
@@ -42,7 +63,7 @@ def judge(names: Sequence[str], outcome: Outcome, ranks: int) -> list[Result]:
         ended = [event for event in events if event["check"] == name and event["event"] != "started"]
         failure = next((event for event in ended if event["event"] == "failed"), None)
         if failure or len(ended) < ranks:
-            return [*results, _failed(name, failure, outcome, results)]
+            return [*results, _with_laggards(_failed(name, failure, outcome, results), events, ranks)]
         results.append(_ended_well(name, ended))
     if not outcome.ok:
         # A crash or hang on the way out would end a real job the same way.
@@ -54,8 +75,35 @@ def _ended_well(name: str, ended: list[dict[str, Any]]) -> Result:
     seconds = max(event["seconds"] for event in ended)
     if skipped := next((event for event in ended if event["event"] == "skipped"), None):
         return Result(check=Check(name=name, status="skipped", reason=skipped["detail"], seconds=seconds))
-    check = Check(name=name, status="passed", seconds=seconds, detail=ended[0]["detail"] or None)
-    return Result(check=check, used_gpu=all(event["gpu"] for event in ended))
+    detail = next((event["detail"] for event in ended if event["detail"]), None)
+    doubts = (
+        Finding(
+            rule=event["rule"],
+            severity="warning",
+            subject=name,
+            message=_sentence(event["warning"]),
+            fix=_FIXES.get(event["rule"]),
+        )
+        for event in ended
+        if "warning" in event
+    )
+    check = Check(name=name, status="passed", seconds=seconds, detail=detail)
+    return Result(check=check, finding=next(doubts, None), used_gpu=all(event["gpu"] for event in ended))
+
+
+def _sentence(words: str) -> str:
+    return (words if words.startswith("cuda:") else words[0].upper() + words[1:]) + "."
+
+
+def _with_laggards(result: Result, events: list[dict[str, Any]], ranks: int) -> Result:
+    late, verb = find_laggards(events, ranks)
+    if not late or not (finding := result.finding) or not finding.rule.startswith(_WAITING_RULES):
+        return result
+    message = f"Rank {ranges(late)} {verb} during {result.check.name}, while the others waited."
+    fix = "look at what that rank's node and GPU are busy with"
+    return replace(
+        result, finding=replace(finding, rule="rank-absent", message=message, fix=fix, evidence=finding.evidence[-2:])
+    )
 
 
 def _failed(name: str, failure: dict[str, Any] | None, outcome: Outcome, before: list[Result]) -> Result:
@@ -69,11 +117,9 @@ def _failed(name: str, failure: dict[str, Any] | None, outcome: Outcome, before:
         )
         if not outcome.timed_out and (signal := _LAUNCHER_SIGNAL.search(output)):
             message += f" A rank was killed by a signal: {signal[signal.lastindex or 0]}."
-    fix = None
+    fix = _FIXES.get(rule)
     if rule.startswith("probe-") and (cause := known_cause(f"{output}\n{failure['detail'] if failure else ''}")):
         rule, message, fix = cause.rule, f"{cause.message} {message}", (cause.fix or "").partition("\nconfirm: ")[0]
-    elif rule == "mpi-singletons":
-        fix = "put the mpirun of mpi4py's own MPI first on PATH"
     elif rule == "probe-timeout":
         fix = f"on a slow file system, allow more time: envkit smoke --only {name} --timeout {outcome.seconds * 3:.0f}"
     own_lines = _LAUNCHER_EPILOGUE.split(output)[0]

@@ -17,7 +17,7 @@ _OUTER_JOB = re.compile(
     r"|PRTE_LAUNCHED|HYDRA_|MPI_LOCAL"
 )
 # As variables, these are harmless to an mpirun of another family.
-_OPEN_MPI = {
+OPEN_MPI_VARIABLES = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -36,7 +36,7 @@ def free_port() -> int:
 def probe_variables(activated: Mapping[str, str], scratch: Path) -> dict[str, str]:
     return {
         "OMP_NUM_THREADS": "1",
-        **_OPEN_MPI,
+        **OPEN_MPI_VARIABLES,
         **{name: value for name, value in activated.items() if not _OUTER_JOB.match(name)},
         "PYTHONDONTWRITEBYTECODE": "1",
         "PYTHONFAULTHANDLER": "1",
@@ -54,6 +54,17 @@ def find_mpirun(variables: Mapping[str, str]) -> str | None:
     return shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path)
 
 
+def spawn_command(python: Path, script: str, checks: Sequence[str], first: int, count: int) -> list[str]:
+    return [
+        str(python),
+        str(PROBE_FOLDER / "spawn_ranks.py"),
+        str(first),
+        str(count),
+        str(PROBE_FOLDER / script),
+        *checks,
+    ]
+
+
 def probe_command(
     python: Path, script: str, checks: Sequence[str], launch: Launch, ranks: int, variables: Mapping[str, str]
 ) -> list[str]:
@@ -61,6 +72,8 @@ def probe_command(
     if launch == "torchrun":
         options = [f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
         return [str(python), "-m", "torch.distributed.run", "--max_restarts=0", *options, *arguments]
+    if launch == "spawn":
+        return spawn_command(python, script, checks, 0, ranks)
     if launch == "mpirun":
         return [find_mpirun(variables) or "mpirun", "-n", str(ranks), str(python), *arguments]
     return [str(python), *arguments]

@@ -1,8 +1,10 @@
 """Choosing the probes, running them one after another, and surviving what they do."""
 
+import math
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from envkit import process
@@ -12,11 +14,13 @@ from envkit.findings.selection import Selection
 from envkit.host.toolchain import find_nvcc
 from envkit.installed.target import Target
 from envkit.smoke.catalogue import PROBES, Probe
+from envkit.smoke.deeper import Deeper
 from envkit.smoke.events import Result, judge, read_events
 from envkit.smoke.launch import find_mpirun, free_port, probe_command, probe_variables
 
 _CPU_RANKS = 2
 _SURVEY_TIMEOUT = 90
+_SHORTEST_PROBE = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +29,9 @@ class SmokeOptions:
     build_ops: bool = False
     require_gpu: bool = False
     timeout: float | None = None
+    # When all must be over, by time.monotonic().
+    deadline: float = math.inf
+    deeper: Deeper = field(default_factory=Deeper)
     progress: Callable[[str], None] = lambda message: None
 
 
@@ -38,8 +45,10 @@ class Survey:
 
 def run_smoke(target: Target, activated: Mapping[str, str], options: SmokeOptions) -> Report:
     with tempfile.TemporaryDirectory(prefix="envkit-", ignore_cleanup_errors=True) as scratch:
-        variables = probe_variables(activated, Path(scratch))
-        survey = _survey(target, variables, scratch, options.timeout or _SURVEY_TIMEOUT)
+        variables = probe_variables(activated, Path(scratch)) | options.deeper.variables()
+        survey = _survey(
+            target, variables, scratch, min(options.timeout or _SURVEY_TIMEOUT, options.deadline - time.monotonic())
+        )
         nvcc = find_nvcc(activated)
         # The host's toolkit is no part of an environment that would never call it.
         if nvcc and nvcc.exists() and (survey.torch_has_cuda or is_inside(nvcc, target.prefix)):
@@ -98,6 +107,13 @@ class _Session:
             return "left out with --skip"
         if probe.on_request and not (self._options.build_ops or selection.names(name)):
             return "takes minutes; ask with --build-ops"
+        group, deeper = name.partition(".")[0], self._options.deeper
+        if probe.deeper and not (deeper.asks_for(group) or selection.only):
+            return "a deeper test; ask with --thorough"
+        if lacking := deeper.lacks(name):
+            return lacking
+        if time.monotonic() > self._options.deadline - _SHORTEST_PROBE:
+            return "the time limit was reached"
         if survey.failure:
             return "the environment's Python does not start"
         if probe.needs_gpu and not survey.gpus:
@@ -110,6 +126,8 @@ class _Session:
             "torch.import": "torch" in probe.needs,
             "driver.start": name == "driver.gpus",
             "ops.nvcc": name == "ops.kernel",
+            "nvme.io": name == "nvme.offload",
+            "save.timeout": name.startswith("save."),
             "ops.fused_adam": name == "ops.fused_adam.step",
         }
         return next((f"{other} failed" for other in self._failed if prerequisites.get(other)), None)
@@ -120,16 +138,19 @@ class _Session:
         if launch == "mpirun" and not find_mpirun(self._variables):
             launch = "alone"
         gpus = self._survey.gpus if self._survey.torch_has_cuda else 0
-        ranks = 1 if launch == "alone" else 2 if probe.ranks == "two" else gpus or _CPU_RANKS
+        ranks = 1 if launch == "alone" else {"one": 1, "two": 2}.get(probe.ranks, gpus or _CPU_RANKS)
+        variables = {**self._variables, "ENVKIT_WORLD_SIZE": str(ranks), "ENVKIT_PORT": str(free_port())}
+        if launch == "spawn":
+            variables |= {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": variables["ENVKIT_PORT"]}
         outcome = process.run(
             probe_command(self._target.python, probe.script, names, launch, ranks, self._variables),
-            timeout=self._options.timeout or probe.timeout,
-            env={**self._variables, "ENVKIT_WORLD_SIZE": str(ranks), "ENVKIT_PORT": str(free_port())},
+            timeout=min(self._options.timeout or probe.timeout, self._options.deadline - time.monotonic()),
+            env=variables,
             cwd=self._scratch,
             may_daemonize=True,
         )
         results = judge(names, outcome, ranks)
-        self._failed.update(result.check.name for result in results if result.finding)
+        self._failed.update(result.check.name for result in results if result.check.status == "failed")
         return results
 
 

@@ -5,7 +5,7 @@ import pytest
 from envkit import api
 from envkit.errors import EnvkitError
 from tests.fakes import conda_lock_text, conda_url
-from tests.support import write
+from tests.support import envkit_json, write
 
 PYTHON = ("python", "3.11.7")
 COMMIT = "c" * 40
@@ -128,3 +128,11 @@ def test_a_conda_list_says_nothing_of_pip(records, diff):
 def test_an_empty_lock_is_never_a_match(diff, text):
     with pytest.raises(EnvkitError, match="no packages"):
         diff(text)
+
+
+@pytest.mark.parametrize(("asked", "severity"), [("{0}", "error"), ("{0}=={1}=h1_0", "note")])
+def test_an_explicit_list_leaves_requirements_as_they_were_before_the_channel_relaxed_them(records, asked, severity):
+    records.conda("solver", "1", depends=["linker <2"], requested_spec=asked.format("solver", "1"))
+    records.conda("linker", "2", requested_spec=asked.format("linker", "2"))
+    (finding,) = envkit_json("doctor", "-p", records.prefix, "--only", "packages").findings
+    assert (finding["rule"], finding["severity"]) == ("requirement-unmet", severity)

@@ -138,3 +138,18 @@ def test_the_host_does_not_leak_into_apptainer(workshop, apptainer_image, verb):
     assert not {"PYTHONPATH", "CC", "CXX"} & seen.keys()
     assert seen["TORCH_EXTENSIONS_DIR"].startswith(f"{workshop.home}/.cache/envkit-{lock_hash()[:12]}")
     assert seen["TRITON_CACHE_DIR"].startswith(f"/tmp/t/envkit-{lock_hash()[:12]}")
+
+
+@pytest.mark.cluster
+def test_the_cluster_check_runs_through_the_image(workshop, apptainer_image, slurm):
+    # As root, Apptainer would ask for privileges that a test machine may not have.
+    write(
+        slurm.folder / "bin/apptainer",
+        f'#!/bin/sh\nverb=$1; shift\nPATH={workshop.path} exec apptainer "$verb" --no-privs "$@"\n',
+        0o755,
+    )
+    run = slurm.envkit("--image", apptainer_image, "--skip", "deepspeed,ops")
+    assert (run.status, run.problems) == (0, []), run.out + run.err
+    assert {run.statuses[name] for name in ("packages", "mpi.world", "collectives.all_reduce", "save.round_trip")} == {
+        "passed"
+    }

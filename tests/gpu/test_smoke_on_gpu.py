@@ -40,3 +40,13 @@ def test_hidden_gpus_are_not_counted_as_tested(gpu_prefix):
     run = envkit_json("smoke", "-p", gpu_prefix, "--only", only, "--require-gpu", env={"CUDA_VISIBLE_DEVICES": ""})
     assert run.problems == [("no-gpu-tested", "gpu")]
     assert "CUDA_VISIBLE_DEVICES" in run.checks["driver.start"]["reason"]
+
+
+def test_the_deeper_tests(gpu_prefix, tmp_path):
+    arguments = ("--only", "save,nvme,health", "--save-dir", tmp_path, "--model-size", "1B", "--nvme-dir", tmp_path)
+    run = envkit_json("smoke", "-p", gpu_prefix, *arguments)
+    print(*run.checks.values(), sep="\n")
+    assert run.problems == []
+    assert {run.statuses[name] for name in ("save.round_trip", "nvme.offload", "health.memory", "health.state")} == {
+        "passed"
+    }

@@ -12,7 +12,11 @@ _WIDTH = 32
 _BATCH = 16
 
 
-def start() -> Any:
+def backend() -> str:
+    return "nccl" if devices()[0].type == "cuda" else "gloo"
+
+
+def start(**options: Any) -> Any:
     """Start DeepSpeed as a training script does: by the rank variables, or else through MPI."""
     deepspeed = need("deepspeed")
     if "RANK" not in os.environ:
@@ -20,22 +24,21 @@ def start() -> Any:
     if devices()[0].type == "cpu":
         # DeepSpeed would otherwise spend minutes compiling an optional shared-memory op.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-    backend = "nccl" if devices()[0].type == "cuda" else "gloo"
-    deepspeed.init_distributed(backend, distributed_port=int(os.environ.get("ENVKIT_PORT", "29500")))
+    deepspeed.init_distributed(backend(), distributed_port=int(os.environ.get("ENVKIT_PORT", "29500")), **options)
     expect_world(need("torch.distributed").get_world_size())
     return deepspeed
 
 
-def build_model() -> Any:
+def build_model(hidden: int) -> Any:
     torch = need("torch")
     torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(_WIDTH, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1))
+    return torch.nn.Sequential(torch.nn.Linear(_WIDTH, hidden), torch.nn.Tanh(), torch.nn.Linear(hidden, 1))
 
 
-def build_engine() -> Any:
-    deepspeed = start()
+def build_engine(settings: dict[str, Any], zero: dict[str, Any], hidden: int = 64, **options: Any) -> Any:
+    deepspeed = start(**options)
     local_device()
-    model = build_model()
+    model = build_model(hidden)
     config = {
         "train_micro_batch_size_per_gpu": _BATCH,
         # torch's own Adam needs no compiler.
@@ -45,8 +48,10 @@ def build_engine() -> Any:
             "stage3_param_persistence_threshold": 0,
             "reduce_bucket_size": 10_000,
             "stage3_prefetch_bucket_size": 10_000,
+            **zero,
         },
         "steps_per_print": 10**6,
+        **settings,
     }
     return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
 
@@ -66,7 +71,7 @@ def train(engine: Any, steps: int) -> list[float]:
 
 
 def check_training() -> str:
-    engine = build_engine()
+    engine = build_engine({}, {})
     losses = train(engine, 20)
     if not losses[-1] < losses[0] / 2:
         raise Wrong(f"the loss did not fall: {losses[0]:.3g} at first, {losses[-1]:.3g} after 20 steps")

@@ -21,4 +21,4 @@ def check_world() -> str:
 
 
 if __name__ == "__main__":
-    main({"mpi.alone": check_world, "mpi.mpirun": check_world})
+    main(dict.fromkeys(("mpi.alone", "mpi.mpirun", "mpi.world"), check_world))

@@ -59,14 +59,13 @@ def check_cpu_adam() -> str:
     return "cpu_adam agrees with AdamW"
 
 
-def check_async_io() -> str:
+def write_and_read_back(path: str) -> str:
     torch = need("torch")
     handle = builder("AsyncIOBuilder").load().aio_handle(2**20, 8, False, True, 1)
     written = torch.randint(0, 256, (2**22,), dtype=torch.uint8)
     # Direct I/O needs page-aligned, locked memory.
     buffers = [handle.new_cpu_locked_tensor(written.numel(), written) for _ in range(2)]
     buffers[0].copy_(written)
-    path = os.path.abspath("async_io.bin")
     handle.sync_pwrite(buffers[0], path)
     with open(path, "rb") as stream:
         expect_equal("async_io's write", torch.frombuffer(bytearray(stream.read()), dtype=torch.uint8), written)
@@ -81,6 +80,6 @@ if __name__ == "__main__":
             "ops.fused_adam": check_fused_adam_builds,
             "ops.fused_adam.step": check_fused_adam_step,
             "ops.cpu_adam": check_cpu_adam,
-            "ops.async_io": check_async_io,
+            "ops.async_io": lambda: write_and_read_back(os.path.abspath("async_io.bin")),
         }
     )

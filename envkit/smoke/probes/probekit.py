@@ -19,7 +19,7 @@ from typing import Any, Callable, Mapping
 MARK = "@@envkit "
 # The largest error allowed, as a share of the reference's largest value.
 TOLERANCE = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
-_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
 class Skip(Exception):
@@ -34,13 +34,18 @@ class Wrong(Exception):
         self.rule = rule
 
 
+class Doubt(Wrong):
+    """The check passed, but showed something that deserves a warning."""
+
+
 _devices_used: set[str] = set()
 
 
 def emit(check: str, event: str, **fields: object) -> None:
     rank = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
     line = json.dumps({"check": check, "event": event, "rank": rank, **fields})
-    sys.stdout.flush()
+    if event != "pulse":
+        sys.stdout.flush()
     os.write(1, f"\n{MARK}{line}\n".encode())
 
 
@@ -54,6 +59,8 @@ def main(checks: Mapping[str, Callable[[], str]]) -> None:
             event, fields = "passed", {"detail": checks[name]()}
         except Skip as reason:
             event, fields = "skipped", {"detail": str(reason)}
+        except Doubt as doubt:
+            event, fields = "passed", {"detail": "", "warning": str(doubt), "rule": doubt.rule}
         except Wrong as error:
             event, fields = "failed", {"detail": str(error), "rule": error.rule}
         except Exception as error:

@@ -1,0 +1,26 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from envkit.cli import options
+from envkit.cli.output import finish
+
+
+def lint(
+    files: Annotated[
+        list[Path] | None,
+        Argument(metavar="[FILE]...", help="Job scripts, DeepSpeed and Accelerate configs, hostfiles, Python files."),
+    ] = None,
+    prefix: options.Prefix = None,
+    name: options.Name = None,
+    strict: options.Strict = False,
+    output_format: options.OutputFormat = options.Format.text,
+) -> None:
+    """Find what would stop a job, in its script and the configs that it names. Runs nothing.
+
+    Example: envkit lint job.sbatch
+    """
+    from envkit import api
+
+    finish(api.lint(*options.files_or_stdin(files), prefix=prefix, name=name, strict=strict), output_format)

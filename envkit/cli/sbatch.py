@@ -1,0 +1,80 @@
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Context, Option
+from typer.core import TyperCommand
+
+from envkit.cli.output import progress, write
+
+
+class Launcher(str, Enum):
+    torchrun = "torchrun"
+    accelerate = "accelerate"
+    deepspeed = "deepspeed"
+    srun = "srun"
+
+
+class SbatchCommand(TyperCommand):
+    """Sorts the arguments into envkit's own, sbatch's, and the command after `--`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        known = {name for parameter in self.get_params(ctx) for name in parameter.opts}
+        ours, theirs = [], []
+        waiting = args[:end]
+        while waiting:
+            word = waiting.pop(0)
+            # -p is a partition for sbatch, and a prefix for envkit. A path tells them apart.
+            word = "--prefix" if word == "-p" and waiting and Path(waiting[0], "bin").is_dir() else word
+            if word.partition("=")[0] in known:
+                ours += [word, *([waiting.pop(0)] if waiting and "=" not in word and word != "--help" else [])]
+            else:
+                theirs.append(word)
+        ctx.meta.update(sbatch_options=theirs, command=args[end + 1 :])
+        return super().parse_args(ctx, ours)
+
+
+def sbatch(
+    context: Context,
+    nodes: Annotated[int, Option("--nodes", "-N", min=1)] = 1,
+    gpus_per_node: Annotated[int, Option(min=0)] = 1,
+    launcher: Annotated[
+        Launcher, Option(help="srun starts one task for each GPU, with no launcher.")
+    ] = Launcher.torchrun,
+    prefix: Annotated[Path | None, Option(help="A conda environment or a venv. Default: the active one.")] = None,
+    name: Annotated[str | None, Option(help="A conda environment, by name.")] = None,
+    image: Annotated[Path | None, Option(help="An Apptainer image, in place of an environment.")] = None,
+    timeout: Annotated[int, Option(metavar="MINUTES", min=1, help="For the rendezvous and for collectives.")] = 30,
+    deepspeed_config: Annotated[Path | None, Option(help="For accelerate, which then uses DeepSpeed.")] = None,
+    output: Annotated[Path | None, Option("-o", help="The file to write. Default: standard output.")] = None,
+) -> None:
+    """Print a job script for the command after --. Other options become #SBATCH lines.
+
+    Example: envkit sbatch --nodes 2 --gpus-per-node 4 --time 8:00:00 --prefix ~/envs/train -- train.py --lr 1e-4
+    """
+    from envkit.errors import EnvkitError
+    from envkit.files import write_atomically
+    from envkit.installed.target import choose_target
+    from envkit.jobs.writing import Job, lacking, write_script
+
+    if image and (prefix or name):
+        raise EnvkitError("give --image or an environment, not both")
+    job = Job(
+        command=context.meta["command"],
+        sbatch_options=context.meta["sbatch_options"],
+        launcher=launcher.value,
+        nodes=nodes,
+        gpus_per_node=gpus_per_node,
+        target=None if image else choose_target(prefix, name),
+        image=image,
+        timeout_minutes=timeout,
+        deepspeed_config=deepspeed_config,
+    )
+    script = write_script(job)
+    if warning := lacking(job):
+        progress(f"warning: {warning}")
+    if output:
+        write_atomically(output, script)
+    else:
+        write(script)

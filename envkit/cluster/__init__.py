@@ -1,0 +1,1 @@
+"""`verify` across the nodes of an allocation, and the steps between them."""

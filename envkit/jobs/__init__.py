@@ -1,0 +1,1 @@
+"""Job scripts and their configs: reading, judging and writing them."""

@@ -1,0 +1,118 @@
+"""What #SBATCH lines and srun's options ask Slurm for."""
+
+import re
+from dataclasses import dataclass, replace
+
+from envkit.jobs.options import Option, Options, parse_options
+from envkit.jobs.words import Word
+
+SLURM_FLAGS = frozenset(
+    (
+        "l label u unbuffered v verbose K kill_on_bad_exit k no_kill overlap exact exclusive pty O overcommit Q quiet "
+        "s oversubscribe E preserve_env X disable_status contiguous multi_prog spread_job requeue no_requeue H hold I "
+        "immediate no_container_mount_home container_mount_home container_writable container_readonly "
+        "container_remap_root no_container_remap_root container_entrypoint no_container_entrypoint x11 use_min_nodes"
+    ).split()
+)
+DIRECTIVE = re.compile(r"#SBATCH(?=\s|$)")
+_GPU_REQUEST = re.compile(r"(?:(?P<model>[\w.-]*[A-Za-z][\w.-]*)(?::|$))?(?P<count>\d{1,4})?")
+
+
+def directive_words(line: str, number: int) -> list[Word]:
+    found = re.findall(r"""(?:[^\s"'#]|"[^"]*"|'[^']*')+|#.*""", line.removeprefix("#SBATCH"))
+    return [Word.at(re.sub("[\"']", "", word), number) for word in found if not word.startswith("#")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allocation:
+    options: Options
+
+    @classmethod
+    def of_directives(cls, lines: dict[int, str]) -> "Allocation":
+        parsed = [parse_options(directive_words(line, number), SLURM_FLAGS) for number, line in lines.items()]
+        return cls(options=Options(given={name: option for one in parsed for name, option in one.given.items()}))
+
+    def for_step(self, step: Options) -> "Allocation":
+        """srun's own options replace the job's."""
+        replaced = {name for group in _SAME if step.get(*group) for name in group}
+        if step.get(*_TASKS_PER_NODE) or step.get("w", "nodelist") or step.get(*_NODES):
+            replaced |= set(_TASKS)
+        if step.get("w", "nodelist") and not step.get(*_NODES):
+            replaced |= set(_NODES)
+        kept = {name: option for name, option in self.options.given.items() if name not in replaced}
+        return Allocation(options=replace(step, given=kept | step.given))
+
+    @property
+    def nodes(self) -> int | None:
+        tasks, per_node = self.options.number(*_TASKS), self.options.number(*_TASKS_PER_NODE)
+        if not self.options.get(*_NODES):
+            return 1 if tasks == 1 else -(-tasks // per_node) if tasks and per_node else None
+        nodes = self.options.number(*_NODES)
+        return min(nodes, tasks) if nodes and tasks else nodes
+
+    @property
+    def tasks_per_node(self) -> int | None:
+        if tasks := self.options.get(*_TASKS):
+            return -(-tasks.value.number // self.nodes) if tasks.value.number and self.nodes else None
+        if self.options.get("ntasks_per_gpu") or self.options.incomplete:
+            return None
+        return self.options.number(*_TASKS_PER_NODE) if self.options.get(*_TASKS_PER_NODE) else 1
+
+    @property
+    def tasks_line(self) -> int | None:
+        option = self.options.get(*_TASKS, *_TASKS_PER_NODE)
+        return option.line if option else None
+
+    def _gpu_request(self) -> tuple[str, Option, re.Match[str]] | None:
+        for name in ("gpus_per_node", "gres", "gpus", "G", "gpus_per_task"):
+            if option := self.options.get(name):
+                gres = re.search(r"(?:^|,)(?:gres[:/])?gpu(?::([^,]*)|$|,)", option.value.text)
+                text = ((gres[1] or "") if gres else "!") if name == "gres" else option.value.text
+                if match := _GPU_REQUEST.fullmatch(text):
+                    return name, option, match
+        return None
+
+    @property
+    def has_gpus(self) -> bool:
+        return self._gpu_request() is not None and self.gpus_per_node != 0
+
+    @property
+    def gpus_per_node(self) -> int | None:
+        if not (request := self._gpu_request()):
+            return None
+        name, count = request[0], int(request[2]["count"] or 1)
+        if name in ("gpus", "G"):
+            return count // self.nodes if self.nodes and count % self.nodes == 0 else None
+        if name == "gpus_per_task":
+            return count * self.tasks_per_node if self.tasks_per_node else None
+        return count
+
+    def gpu_models(self) -> list[str]:
+        """Each is a model that the job may get, as far as names tell."""
+        request = self._gpu_request()
+        if request and request[2]["model"]:
+            return [request[2]["model"]]
+        features = self.options.text("C", "constraint")
+        return (
+            features.split("|")
+            if re.search(r"[A-Za-z]\d|volta", features)
+            else self.options.text("p", "partition").split(",")
+        )
+
+    def variables(self) -> dict[str, str]:
+        """Those of Slurm's variables that follow from the request."""
+        asked = self.options.get(*_TASKS, *_TASKS_PER_NODE)
+        tasks = self.options.number(*_TASKS) or (asked and self.nodes and (self.tasks_per_node or 0) * self.nodes)
+        values = {
+            **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), self.nodes),
+            **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), tasks),
+            "SLURM_NTASKS_PER_NODE": self.options.number(*_TASKS_PER_NODE),
+            "SLURM_GPUS_ON_NODE": None if self.options.get("exclusive") else self.gpus_per_node,
+            "SLURM_GPUS_PER_NODE": self.options.text("gpus_per_node"),
+            "SLURM_GPUS_PER_TASK": self.options.text("gpus_per_task"),
+            "SLURM_GPUS": self.options.text("gpus", "G"),
+        }
+        return {name: str(value) for name, value in values.items() if value}
+
+
+_NODES, _TASKS, _TASKS_PER_NODE = _SAME = (("N", "nodes"), ("n", "ntasks"), ("ntasks_per_node", "tasks_per_node"))

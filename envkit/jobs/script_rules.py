@@ -1,0 +1,99 @@
+"""What is wrong with a script's own lines: directives, continuations and variables."""
+
+import re
+from collections.abc import Iterator
+
+from envkit.checks.variables import NCCL_DEBUG_LEVELS
+from envkit.findings import Finding, Severity
+from envkit.findings.model import counted
+from envkit.jobs.allocation import directive_words
+from envkit.jobs.script import LINES_PER_FILE, Script
+
+_TIMEOUTS = "export DEEPSPEED_TIMEOUT=MINUTES, or give ddp_timeout, or init_process_group(timeout=...)"
+# Read by nothing in NCCL, torch, DeepSpeed, Accelerate or Transformers; and what was meant.
+_NO_EFFECT = {
+    **dict.fromkeys(
+        ("NCCL_TIMEOUT", "NCCL_TIMEOUT_MS", "NCCL_SOCKET_TIMEOUT", "NCCL_CONNECT_TIMEOUT", "NCCL_WATCHDOG_TIMEOUT"),
+        _TIMEOUTS,
+    ),
+    **dict.fromkeys(("TORCH_NCCL_TIMEOUT", "TORCH_DISTRIBUTED_TIMEOUT", "DS_TIMEOUT", "GLOO_TIMEOUT"), _TIMEOUTS),
+    **dict.fromkeys(("NCCL_IFNAME", "NCCL_SOCKET_IF_NAME", "NCCL_SOCKET_NAME"), "NCCL_SOCKET_IFNAME"),
+    **dict.fromkeys(("CUDA_VISIBLE_DEVICE", "CUDA_VISIBLE_DIVICES", "CUDA_VISABLE_DEVICES"), "CUDA_VISIBLE_DEVICES"),
+    **dict.fromkeys(("NCCL_P2P_DISABLED", "NCCL_DISABLE_P2P"), "NCCL_P2P_DISABLE"),
+    **dict.fromkeys(("NCCL_IB_DISABLED", "NCCL_DISABLE_IB"), "NCCL_IB_DISABLE"),
+    "TORCH_EXTENSION_DIR": "TORCH_EXTENSIONS_DIR",
+}
+
+
+def finding_at(
+    script: Script, rule: str, line: int, subject: str, message: str, fix: str | None, severity: Severity = "error"
+) -> Finding:
+    return script.sources[line // LINES_PER_FILE].finding(rule, line % LINES_PER_FILE, subject, message, fix, severity)
+
+
+def check_lines(script: Script) -> Iterator[Finding]:
+    if late := script.late_directives:
+        ignored = counted(len(late), "later directive")
+        message = f"sbatch stops reading at the command on line {script.first_command}, and ignores {ignored}."
+        fix = f"move line {script.first_command} below line {max(late)}"
+        yield finding_at(script, "sbatch-directive-ignored", min(late), "#SBATCH", message, fix)
+    for number, line in script.directives.items():
+        words = " ".join(word.text for word in directive_words(line, number))
+        if variable := re.search(r"\$(\{\w+\}|\w+|\()", words):
+            patterns = {
+                "USER": "%u",
+                "SLURM_JOB_ID": "%j",
+                "SLURM_JOBID": "%j",
+                "SLURM_JOB_NAME": "%x",
+                "SLURM_ARRAY_TASK_ID": "%a",
+            }
+            pattern = patterns.get(variable[1].strip("{}")) if re.match(r"--(out|err)|-[oe]", words) else None
+            fix = (
+                line.replace(variable[0], pattern)
+                if pattern
+                else f"write the value out, or submit with: sbatch {words} SCRIPT"
+            )
+            severity: Severity = "warning" if re.match(r"--(job-name|comment|mail)|-J", words) else "error"
+            message = f"sbatch reads this line itself, and takes {variable[0]} as plain text."
+            yield finding_at(script, "sbatch-variable-in-directive", number, "#SBATCH", message, fix, severity)
+    for number in script.broken_lines:
+        fix = re.sub(r"\\\s*(#.*)?$", r"\\", script.excerpt(number))
+        message = "Something follows the backslash, so the command ends on this line."
+        yield finding_at(script, "broken-line-continuation", number, "\\", message, fix.strip())
+    for number in script.orphans[:1] if script.syntax_error is None else ():
+        message = (
+            "This option is run as a command of its own: a comment, a blank line or no backslash ends the one above."
+        )
+        fix = "end each line of the command with a backslash, and put no comment between them"
+        yield finding_at(script, "broken-line-continuation", number, "\\", message, fix)
+    if script.bare_conda_activate and (script.directives or script.sources[0].text.startswith("#!")):
+        message = (
+            "A batch shell has not run conda's set-up, so this fails, and the job goes on with whatever Python it has."
+        )
+        activation = script.excerpt(script.bare_conda_activate).strip()
+        fix = f'source "$(conda info --base)/etc/profile.d/conda.sh"\n{activation}'
+        yield finding_at(script, "conda-not-initialized", script.bare_conda_activate, "conda", message, fix, "warning")
+    if script.syntax_error is not None:
+        message = "This is not valid shell: is it a placeholder? What follows from it may be misjudged."
+        yield finding_at(
+            script, "script-syntax", script.syntax_error, "syntax", message, "bash -n SCRIPT tells more", "warning"
+        )
+
+
+def check_variables(script: Script, program_text: str) -> Iterator[Finding]:
+    """`program_text` is the code of the training scripts, which may read any variable."""
+    uses = "".join(source.text for source in script.sources)
+    for name, value in script.assignments:
+        if (
+            name == "NCCL_DEBUG"
+            and value.text
+            and value.is_known
+            and value.text.upper() not in (*NCCL_DEBUG_LEVELS, "NONE")
+        ):
+            message = f"{value.text} is not one of NCCL's levels, and turns its logging off."
+            yield finding_at(
+                script, "nccl-debug-invalid", value.line, name, message, "export NCCL_DEBUG=INFO", "warning"
+            )
+        elif name in _NO_EFFECT and value.line and name not in program_text and not re.search(rf"\$\{{?{name}\b", uses):
+            message = "Nothing in NCCL, torch, DeepSpeed or Accelerate reads it."
+            yield finding_at(script, "variable-has-no-effect", value.line, name, message, _NO_EFFECT[name], "warning")

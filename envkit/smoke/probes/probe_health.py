@@ -1,0 +1,119 @@
+"""Whether each GPU is sound, and as fast as its siblings."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+import statistics
+import time
+from typing import Any
+
+from probekit import Doubt, Skip, Wrong, devices, main, need, note_gpu_use
+
+_FAULT = "gpu-hardware-fault"
+_BLOCK = 2**24
+_SHARE_OF_FREE_MEMORY = 0.8
+_SLOW = 0.6
+_UNCORRECTED, _SINCE_DRIVER_LOAD = 1, 0
+# A power cap under load is normal. These are not.
+_THROTTLES = {0x8: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "its power supply"}
+
+
+def gpus(at_least: int = 1) -> list[Any]:
+    found = devices()
+    if found[0].type == "cpu" and os.environ.get("ENVKIT_ALLOW_GLOO"):
+        return found * 2
+    if found[0].type == "cpu":
+        raise Skip("this torch cannot use a GPU")
+    if len(found) < at_least:
+        raise Skip("there is only one GPU")
+    return found
+
+
+def pattern(device: Any, seed: int) -> Any:
+    """Differs from place to place, so that a wrong address shows as a wrong value does."""
+    torch = need("torch")
+    return torch.arange(_BLOCK, dtype=torch.int32, device=device) * 40503 ^ seed
+
+
+def check_peer() -> str:
+    torch, found = need("torch"), gpus(2)
+    for seed, (source, destination) in enumerate(itertools.permutations(found, 2)):
+        copy = pattern(source, seed).to(destination, copy=True)
+        if not torch.equal(copy, pattern(destination, seed)):
+            raise Wrong(f"a copy from {source} to {destination} arrived damaged", "nccl-p2p-hang")
+    return f"copies between {len(found)} devices arrive intact"
+
+
+def check_memory() -> str:
+    torch, tested = need("torch"), 0
+    for device in gpus():
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _BLOCK * 12
+        count = max(int(free * _SHARE_OF_FREE_MEMORY) // (_BLOCK * 4), 1)
+        blocks = [torch.empty(_BLOCK, dtype=torch.int32, device=device) for _ in range(count)]
+        for mask in (0x55555555, ~0x55555555):
+            for number, block in enumerate(blocks):
+                block.copy_(pattern(device, mask ^ number))
+            if not all(torch.equal(block, pattern(device, mask ^ number)) for number, block in enumerate(blocks)):
+                raise Wrong(f"the memory of {device} does not hold what was written to it", _FAULT)
+        tested += count * _BLOCK * 4
+        del blocks, block
+        torch.cuda.empty_cache()
+    return f"{tested / 1e9:.3g} GB of memory hold their patterns"
+
+
+def seconds_for_matmul(device: Any) -> float:
+    matrix = need("torch").ones(*[8192 if device.type == "cuda" else 512] * 2, device=device)
+    timings = []
+    for _ in range(6):
+        started = time.perf_counter()
+        need("torch").matmul(matrix, matrix)[0, 0].item()
+        timings.append(time.perf_counter() - started)
+    return min(timings)
+
+
+def check_speed() -> str:
+    cuda, found = need("torch").cuda, gpus(2)
+    timed = [(cuda.get_device_name(d) if d.type == "cuda" else "", d, seconds_for_matmul(d)) for d in found]
+    for model, device, seconds in timed:
+        usual = statistics.median_low(other for name, _, other in timed if name == model)
+        if usual / seconds < _SLOW:
+            raise Doubt(f"{device} runs at {usual / seconds:.0%} of its siblings' speed", "gpu-slow")
+    return "all are equally fast"
+
+
+def check_state() -> str:
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        raise Skip("libnvidia-ml.so.1 was not found") from None
+
+    def answers(function: str, *arguments: object) -> bool:
+        return hasattr(nvml, function) and getattr(nvml, function)(*arguments) == 0
+
+    count, value, handle = ctypes.c_uint(), ctypes.c_ulonglong(), ctypes.c_void_p()
+    if not (answers("nvmlInit_v2") and answers("nvmlDeviceGetCount_v2", ctypes.byref(count))):
+        raise Skip("NVML does not start")
+    shown, slowed = set(), []
+    for index in range(count.value):
+        if not answers("nvmlDeviceGetHandleByIndex_v2", index, ctypes.byref(handle)):
+            continue
+        if answers("nvmlDeviceGetTotalEccErrors", handle, _UNCORRECTED, _SINCE_DRIVER_LOAD, ctypes.byref(value)):
+            shown.add("ECC errors")
+            if value.value:
+                raise Wrong(f"GPU {index} has had {value.value} uncorrected ECC errors since the driver loaded", _FAULT)
+        if answers("nvmlDeviceGetCurrentClocksThrottleReasons", handle, ctypes.byref(value)):
+            shown.add("throttling")
+            slowed += [f"GPU {index} is throttled by {why}" for bit, why in _THROTTLES.items() if value.value & bit][:1]
+    if slowed:
+        raise Doubt("; ".join(slowed), "gpu-slow")
+    if not shown:
+        raise Skip("this driver tells neither ECC errors nor throttling")
+    note_gpu_use()
+    return f"no {' or '.join(sorted(shown))}"
+
+
+if __name__ == "__main__":
+    checks = {"health.peer": check_peer, "health.memory": check_memory, "health.speed": check_speed}
+    main({**checks, "health.state": check_state})

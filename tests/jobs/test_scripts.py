@@ -1,0 +1,156 @@
+"""Each rule on a script where it fires, and on the nearest one where it must not."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from envkit.api import lint
+from tests.support import envkit, envkit_json, write
+
+CASES = sorted(path.parent for path in Path(__file__).parent.glob("cases/*/expected.json"))
+HEAD = "#!/bin/bash\n#SBATCH --nodes=2\n#SBATCH --gres=gpu:4\nH=$(scontrol show hostnames | head -n 1)\n"
+ONE = "#!/bin/bash\n#SBATCH -N 1\n#SBATCH --gpus-per-node=v100:4\n"
+STATIC = "torchrun --nnodes $SLURM_NNODES --nproc_per_node 4 --master_addr $H"
+C10D = "torchrun --nnodes 2 --nproc-per-node=gpu --rdzv_backend c10d --rdzv_endpoint $H:29500"
+ACCELERATE = (
+    "accelerate launch --num_machines 2 --num_processes 8 --machine_rank 0 --rdzv_backend c10d --main_process_ip $H"
+)
+ALONE = "torchrun --nproc_per_node=4"
+# (rule, a script, text in it, and what mends it)
+PAIRS = [
+    ("missing-srun", f"{HEAD}time {C10D} a.py", "time", "srun"),
+    ("missing-srun", f'{HEAD}L="{C10D}"\nCMD="$L a.py"\neval $CMD', "eval", "srun"),
+    (
+        "node-rank-constant",
+        f'{HEAD}srun bash -c "{STATIC} --node_rank $SLURM_NODEID a.py"',
+        "$SLURM_NODEID",
+        "\\$SLURM_NODEID",
+    ),
+    ("node-rank-constant", f"{HEAD}R=$SLURM_PROCID\nsrun {STATIC} --node_rank=$R a.py", STATIC, C10D),
+    (
+        "node-rank-constant",
+        f"{HEAD}export H\nsrun bash <<END\n{STATIC} --node_rank $SLURM_NODEID a.py\nEND",
+        "<<END",
+        "<<'END'",
+    ),
+    ("node-rank-constant", f'{HEAD}A=(--node_rank 0 # first\n)\nsrun {STATIC} "${{A[@]}}" a.py', "srun", "srun -w $H"),
+    (
+        "node-rank-unexpanded",
+        f'{HEAD}C="{STATIC} \\\n --node_rank \\$SLURM_NODEID a.py"\nsrun $C',
+        "srun $C",
+        'srun bash -c "$C"',
+    ),
+    (
+        "rendezvous-no-endpoint",
+        f"{HEAD}srun {C10D.replace('rdzv_endpoint', 'master_addr')} a.py",
+        "master_addr",
+        "rdzv_endpoint",
+    ),
+    ("rendezvous-no-endpoint", f"{HEAD}srun {ACCELERATE} --same_network a.py", "--same_network", ""),
+    ("rendezvous-no-endpoint", f"{HEAD}srun bash -c '{C10D} a.py'", "\nH=", "\nexport H="),
+    ("master-addr-localhost", f"{HEAD}H=127.0.0.1\nsrun {C10D} a.py", "H=127.0.0.1", "H=${H:-127.0.0.1}"),
+    (
+        "master-addr-localhost",
+        f"{HEAD}export H\nsrun bash -c 'H=$(hostname); {C10D} a.py'",
+        "bash -c 'H=$(hostname);",
+        "bash -c '",
+    ),
+    ("rendezvous-timeout", f"{HEAD}srun {C10D.replace('nnodes 2', 'nnodes 4')} a.py", "nnodes 4", "nnodes 1:4"),
+    ("launcher-per-task", f"{HEAD}srun -n 8 {C10D} a.py", "-n 8", "-n 2"),
+    ("more-procs-than-gpus", f"{ONE}N=$((2 * 4))\nf() {{ deepspeed --num_gpus $1 a.py; }}\nf $N", "2 * 4", "8 / 2"),
+    ("gpus-left-idle", f"{ONE}torchrun --nproc_per_node=2 a.py", "=2", "=4"),
+    ("accelerate-process-count", f"{HEAD}srun {ACCELERATE.replace('8', '4')} a.py", "processes 4", "processes 8"),
+    ("bf16-unsupported-gpu", f"{ONE}{ALONE} a.py --bf16 --lr 1", "v100", "a100"),
+    ("container-no-gpu", f"{ONE}apptainer exec $IMAGE {ALONE} a.py", "exec", "exec --nv"),
+    ("container-no-gpu", f"{ONE}apptainer exec a.sif --nv python a.py", "a.sif --nv", "--nv a.sif"),
+    ("container-env-cleared", f"{HEAD}srun singularity exec --nv --cleanenv a.sif python a.py", "--cleanenv", ""),
+    ("deepspeed-without-launcher", f"{ONE}python a.py --deepspeed z.json", "python", "mpirun -n 4 python"),
+    (
+        "ds-config-ignored",
+        f"{ONE}accelerate launch --multi_gpu --deepspeed_config_file z.json a.py",
+        "multi_gpu",
+        "use_deepspeed",
+    ),
+    ("conda-not-initialized", f"{ONE}: \nconda activate x", ": ", 'eval "$(conda shell.bash hook)"'),
+    ("sbatch-directive-ignored", f"{ONE}cd /\n#SBATCH -t 5\n", "#SBATCH -t 5", "cat <<E\n#SBATCH -t 5\nE"),
+    ("sbatch-variable-in-directive", f"{ONE}#SBATCH -t $T\n", "$T", "5 # not $T"),
+    ("broken-line-continuation", f"{ONE}{ALONE} \\ \n  a.py", "\\ ", "\\"),
+    ("broken-line-continuation", f"{ONE}{ALONE} a.py \\\n# --old \\\n --new 1", "# --old", "`# --old`"),
+    ("nccl-debug-invalid", f"{ONE}NCCL_DEBUG=DEBUG {ALONE} a.py", "=DEBUG", "=warn"),
+    ("variable-has-no-effect", f"{ONE}export NCCL_TIMEOUT=9\n{ALONE} a.py -t 9", "-t 9", "-t $NCCL_TIMEOUT"),
+    ("script-syntax", f"{ONE}A=(<fill in>\n", "(<fill in>", "b"),
+    (
+        "ds-batch-size-mismatch",
+        f'{ONE}B=6\ncat >z.json <<E\n{{"train_batch_size": $B, "x": $Y}}\nE\n{ALONE} a.py --deepspeed z.json',
+        "B=6",
+        "B=8",
+    ),
+]
+WORKING = [
+    f"{HEAD}for n in $(scontrol show hostnames); do\n srun -N1 -w $n {STATIC} --node_rank $i a.py &\n"
+    " i=$((i+1))\ndone\nwait",
+    f"{HEAD}echo $H slots=4 >hosts\ndeepspeed --hostfile hosts --num_nodes 2 a.py",
+    f'{HEAD}if [ "$SLURM_NNODES" -eq 1 ]; then {ALONE} --standalone a.py; else srun {C10D} a.py; fi',
+    f"{HEAD}source site.sh\nsrun uv run {C10D} $MORE a.py",
+    f"{HEAD}mpirun -np 8 -x MASTER_ADDR=$H bash absent.sh",
+    f"{HEAD}srun -N1 -n1 ray start --head --node-ip-address=localhost &\nsrun --overlap -N1 python a.py",
+    f'{HEAD}srun --container-image=a.sqsh -l bash -c "python -m torch.distributed.run {C10D[9:]} a.py"',
+]
+
+
+def rules(tmp_path, text):
+    return [finding.rule for finding in lint(write(tmp_path / "job.sbatch", text)).findings]
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_the_cases(tmp_path, case, line_end):
+    expected = json.loads((case / "expected.json").read_text())
+    (name,) = expected["inputs"]
+    findings = lint(write(tmp_path / name, (case / name).read_text().replace("\n", line_end))).findings
+    assert {finding.rule for finding in findings} == {expected["rule"]} - {None}
+    assert all(finding.line in expected["lines"] and finding.fix and finding.evidence for finding in findings)
+
+
+@pytest.mark.parametrize(("rule", "script", "wrong", "right"), PAIRS, ids=[pair[0] for pair in PAIRS])
+def test_a_rule_and_its_near_miss(tmp_path, rule, script, wrong, right):
+    assert rules(tmp_path, script) == [rule]
+    assert rules(tmp_path, script.replace(wrong, right)) == []
+
+
+@pytest.mark.parametrize("script", WORKING)
+def test_working_idioms_are_quiet(tmp_path, script):
+    assert rules(tmp_path, script) == []
+
+
+def test_a_second_script_is_followed_or_called_unchecked(tmp_path):
+    job = write(tmp_path / "job.sbatch", f"{HEAD}srun bash node.sh 8")
+    assert envkit_json("lint", job).statuses == {"script": "passed", "launch": "skipped"}
+    node = write(tmp_path / "node.sh", "\n" + C10D.replace("=gpu", "=$1").replace("$H", "$HEAD") + " a.py")
+    assert [(f.rule, f.file, f.line) for f in lint(job).findings] == [("more-procs-than-gpus", str(node), 2)]
+
+
+def test_a_comment_silences_a_rule(tmp_path):
+    script = ONE + "{}\ntorchrun \\\n  --nproc_per_node=8 a.py\n{}"
+    assert rules(tmp_path, script.format("# envkit: ignore=more-procs-than-gpus", "")) == []
+    assert rules(tmp_path, script.format("", "# envkit: ignore-file=more-procs-than-gpus")) == []
+    assert rules(tmp_path, script.format("# envkit: ignore=missing-srun", "")) == ["more-procs-than-gpus"]
+
+
+def test_the_script_is_never_run(tmp_path):
+    script = write(tmp_path / "job.sh", f"A=$(touch {tmp_path}/ran)\n`touch {tmp_path}/ran`\nB=$((A[$(touch ran)]))\n")
+    assert envkit("lint", script, cwd=tmp_path).status == 0
+    assert not (tmp_path / "ran").exists()
+
+
+def test_six_mistakes_across_a_script_and_two_configs(tmp_path):
+    write(tmp_path / "z.json", '{"train_batch_size": "auto", "deepspeed_multinode_launcher": "standard"}')
+    section = "  deepspeed_config_file: z.json\n  comms_logger: {enabled: true}\n"
+    write(tmp_path / "a.yaml", f"distributed_type: DEEPSPEED\ndeepspeed_config:\n{section}")
+    launch = "accelerate launch --multi_gpu --config_file a.yaml --num_machines 2 --num_processes 8 --same_network"
+    script = f"{HEAD}export NCCL_DEBUG=DEBUG\n{launch} --rdzv_backend c10d --machine_rank $SLURM_NODEID a.py"
+    assert sorted(rules(tmp_path, script)) == [
+        *("ds-config-ignored", "key-in-wrong-file", "key-in-wrong-file"),
+        *("missing-srun", "nccl-debug-invalid", "rendezvous-no-endpoint"),
+    ]
