@@ -11,6 +11,7 @@ from pathlib import Path
 from envkit.errors import EnvkitError
 from envkit.installed.activation import standalone_script
 from envkit.installed.target import Target
+from envkit.jobs.options import vocabulary
 
 _OURS = re.compile(r"(-n|-N|--ntasks|--(n?tasks-per-\w+)|--gpus|--gpus-per-task|-G|--wrap)(=|\d|$)|--gres[= ]gpu")
 _RANKS = "RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS"
@@ -123,6 +124,10 @@ def _launch(job: Job) -> tuple[str, list[str]]:
     if job.launcher == "deepspeed":
         options = ['--hostfile="$HOSTFILE"', "--no_ssh", '--node_rank="$SLURM_NODEID"', "--no_local_rank"]
         options += ['--master_addr="$MASTER_ADDR"', '--master_port="$MASTER_PORT"']
+        if any(_is_ambiguous(word) for word in words):
+            # Its second parser looks at the user's options too, until it meets a -- of its own.
+            python = [] if is_program else ["python", "-u", *["-m"] * is_module]
+            return _wrapped("deepspeed", [*options, "--no_python", "--", "env", "--", *python]), words
         return _wrapped("deepspeed", [*options, *how, "--"]), words
     if job.launcher == "torchrun":
         options = ['--nnodes="$SLURM_NNODES"', f"--nproc_per_node={per_node}", '--node_rank="$SLURM_NODEID"']
@@ -143,6 +148,11 @@ def _launch(job: Job) -> tuple[str, list[str]]:
         f"--rdzv_conf=timeout={seconds}",
     ]
     return _wrapped("accelerate launch", [*options, *how]), [*config, *_for_torchrun(words)]
+
+
+def _is_ambiguous(word: str) -> bool:
+    known = " ".join(vocabulary()["options"]["deepspeed"].values()).split()
+    return word.startswith("--") and sum(name.startswith(word[2:].partition("=")[0]) for name in known) > 1
 
 
 def _for_torchrun(words: list[str]) -> list[str]:

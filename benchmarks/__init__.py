@@ -1,0 +1,1 @@
+"""Run each with `python -m benchmarks.NAME`, or all with `make benchmark`."""

@@ -1,0 +1,42 @@
+"""`envkit explain` on 1 GB, beside `grep -cF` with the same literals."""
+
+import random
+import tempfile
+from pathlib import Path
+
+from benchmarks._common import alternate, installed_envkit, table
+from envkit.logs.signatures import table as signatures
+from tests.support import ROOT
+
+
+def write_log(path, size, line_end="\n"):
+    """Training output of 64 ranks, with a real cause in its middle."""
+    dice = random.Random(0)
+    shapes = (
+        "{0}: [2025-03-01 10:{1:02}:11,204] [INFO] [timer.py:264:stop] epoch=0/global_step={2}, SamplesPerSec={3:.4f}",
+        "{0}: {{'loss': {3:.4f}, 'grad_norm': {3:.2f}, 'learning_rate': 1.8e-05, 'epoch': 0.{1}, 'step': {2}}}",
+        "{0}: gpu{1}:2201:2260 [0] NCCL INFO AllReduce: opCount {2:x} sendbuff 0x7f{2:x} count 1311 datatype 9 op 0",
+    )
+    rows = (dice.choice(shapes).format(dice.randrange(64), n % 60, n, dice.random()) for n in range(20_000))
+    block = (line_end.join(rows) + line_end).encode()
+    failure = (ROOT / "tests/logs/cases/cuda-oom/job.log").read_text().replace("\n", line_end).encode()
+    with open(path, "wb") as stream:
+        for number in range(size // len(block)):
+            stream.write(block + failure * (number == size // len(block) // 2))
+    return path
+
+
+def main():
+    rows = []
+    for name, line_end in (("1 GB of lines", "\n"), ("1 GB on one line", " ")):
+        with tempfile.TemporaryDirectory() as folder:
+            log, literals = write_log(Path(folder, "log"), 10**9, line_end), Path(folder, "literals")
+            literals.write_text("\n".join(signatures().literals))
+            commands = {"grep": ["grep", "-cFf", literals, log], "envkit": installed_envkit("explain", log)}
+            (theirs, _), (ours, memory) = alternate(commands, runs=3, env={"LC_ALL": "C"}).values()
+        rows.append((name, f"{ours:.1f}", f"{memory:.0f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"))
+    table(("Log", "Seconds", "MB", "`grep -cF` seconds", "Ratio"), *rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""`sync` when it is killed, out of disk, run twice at once, or given paths that lead out of the prefix."""
+
+import fcntl
+import json
+import os
+import shlex
+import subprocess
+
+import pytest
+
+from tests.fakes import explicit_list, make_conda_archive, make_venv, make_wheel
+from tests.support import clean_variables, envkit, envkit_command, envkit_json, succeed, write
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ENVKIT_CACHE_DIR", str(tmp_path / "cache"))
+
+
+def lock_of(folder, version, size=1):
+    lines = [
+        make_conda_archive(folder / "channel", name, version, {f"share/{name}/{n}": version * size for n in range(3)})
+        for name in "abc"
+    ]
+    return explicit_list(folder / f"lock{version}", *lines)
+
+
+def is_clean(lock, prefix):
+    return envkit_json("diff", lock, "-p", prefix, "--deep", "--only", "packages,files").problems == []
+
+
+@pytest.mark.parametrize("call", ["unlink", "rename", "mkdir"])
+def test_killed_at_each_change_to_the_disk(tmp_path, call):
+    """strace kills it at the first such call, then at the second, and so on."""
+    old, new, prefix = lock_of(tmp_path, "1"), lock_of(tmp_path, "2"), tmp_path / "env"
+    assert envkit("sync", old, "-p", tmp_path / "before").status == 0
+    for number in range(1, 40):
+        succeed("sh", "-c", 'rm -rf "$1"; cp -a "$0" "$1"', tmp_path / "before", prefix)
+        tracer = ["strace", "-fqq", "-o", os.devnull, "-e", f"inject=/^{call}:signal=KILL:when={number}"]
+        command = [*tracer, *envkit_command("sync", new, "-p", prefix, "--yes")]
+        if subprocess.run(command, env=clean_variables(), capture_output=True, timeout=120).returncode == 0:
+            break
+        state = envkit_json("diff", new, "-p", prefix, "--only", "packages,files").problems
+        assert is_clean(old, prefix) or not state or state[0][0] == "install-unfinished"
+        again = envkit("sync", new, "-p", prefix, "--yes")
+        assert again.status == 0 and is_clean(new, prefix), again.err
+    assert number > 1
+
+
+def test_out_of_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    sync = shlex.join(envkit_command("sync", lock_of(tmp_path, "1", 10**6), "-p", disk / "env", "--yes"))
+    script = f"mount -t tmpfs -o size=4m none {disk}; {sync} 2>&1 || echo status $?; "
+    script += f"mount -o remount,size=40m {disk}; {sync}"
+    output = succeed("unshare", "--map-root-user", "--mount", "sh", "-ec", script)
+    assert all(words in output for words in ("No space left", "The same sync command finishes", "status 2", "Done."))
+    assert "Traceback" not in output
+
+
+def test_a_second_sync_is_turned_away(tmp_path):
+    old, new, prefix = lock_of(tmp_path, "1"), lock_of(tmp_path, "2"), tmp_path / "env"
+    assert envkit("sync", old, "-p", prefix).status == 0
+    with open(prefix / "etc/envkit/sync.lock") as stream:
+        fcntl.flock(stream, fcntl.LOCK_EX)
+        run = envkit("sync", new, "-p", prefix, "--yes")
+    assert run.status == 2 and "another sync" in run.err and is_clean(old, prefix)
+
+
+def test_two_at_once_leave_one_whole_environment(tmp_path):
+    locks, prefix = [lock_of(tmp_path, version) for version in "12"], tmp_path / "env"
+    children = [
+        subprocess.Popen(envkit_command("sync", lock, "-p", prefix, "--yes"), env=clean_variables()) for lock in locks
+    ]
+    assert 0 in [child.wait(120) for child in children]
+    assert any(is_clean(lock, prefix) for lock in locks)
+
+
+@pytest.mark.parametrize("way", ["../precious/file", "{outside}/file", "link/file"])
+def test_a_record_cannot_make_it_delete_outside(tmp_path, way):
+    old, new, prefix = lock_of(tmp_path, "1"), lock_of(tmp_path, "2"), tmp_path / "env"
+    precious = write(tmp_path / "precious/file", "mine")
+    assert envkit("sync", old, "-p", prefix).status == 0
+    (prefix / "link").symlink_to(precious.parent)
+    record = next(prefix.glob("conda-meta/a-*.json"))
+    path = way.format(outside=precious.parent)
+    write(
+        record,
+        json.dumps({**json.loads(record.read_text()), "files": [path], "paths_data": {"paths": [{"_path": path}]}}),
+    )
+    assert envkit("sync", new, "-p", prefix, "--yes").status == 0
+    assert precious.read_text() == "mine"
+
+
+def test_a_pip_record_cannot_either(tmp_path):
+    prefix, precious = make_venv(tmp_path / "env"), write(tmp_path / "precious", "mine")
+    locks = [write(tmp_path / f"{v}.txt", f"a @ {make_wheel(tmp_path, 'a', v).as_uri()}") for v in "12"]
+    assert envkit("sync", locks[0], "-p", prefix, "--yes").status == 0
+    record = next(prefix.glob("lib/*/site-packages/a-1*/RECORD"))
+    write(record, f"{record.read_text()}../../../../precious,,\n")
+    assert envkit("sync", locks[1], "-p", prefix, "--yes").status == 0
+    assert precious.read_text() == "mine"
+
+
+@pytest.mark.parametrize("way", ["../escaped", "link/escaped"])
+def test_a_package_cannot_make_it_write_outside(tmp_path, way):
+    prefix = tmp_path / "env"
+    assert envkit("sync", lock_of(tmp_path, "1"), "-p", prefix).status == 0
+    (prefix / "link").symlink_to(tmp_path)
+    lock = explicit_list(tmp_path / "lock", make_conda_archive(tmp_path / "channel", "d", "1", {way: "x"}))
+    assert envkit("sync", lock, "-p", prefix, "--yes").status == 2
+    assert not (tmp_path / "escaped").exists()
