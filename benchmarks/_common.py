@@ -32,9 +32,9 @@ def installed_envkit(*arguments):
 def once(command, env=None):
     """Seconds, and peak memory in MB."""
     started = time.perf_counter()
-    child = subprocess.Popen(
-        list(map(str, command)), env=clean_variables(**(env or {})), cwd="/", stdout=subprocess.PIPE
-    )
+    # Both sides get their bytecode, as installed programs have.
+    variables = clean_variables(PYTHONDONTWRITEBYTECODE=None, **(env or {}))
+    child = subprocess.Popen(list(map(str, command)), env=variables, cwd="/", stdout=subprocess.PIPE)
     child.stdout.read()
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)

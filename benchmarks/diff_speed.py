@@ -28,7 +28,7 @@ list(ThreadPoolExecutor({THREADS}).map(digest, [paths[start : start + 64] for st
 def inlined(inventory):
     """conda compare does not follow -r."""
     head = (ROOT / "environment.yml").read_text().partition("  - -r")[0]
-    return head + "".join(f"  - {package.name}=={package.version}\n" for package in inventory.pip)
+    return head + "".join(f"  - {package.key[1]}=={package.version}\n" for package in inventory.pip)
 
 
 def main():

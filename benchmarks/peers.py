@@ -19,7 +19,7 @@ def main():
     prefix, pristine = stack("cpu"), STACKS / "pristine"
     shutil.rmtree(pristine, ignore_errors=True)
     succeed("cp", "-al", prefix, pristine)
-    pip_pins = "".join(f"  - {p.name}=={p.version}\n" for p in read_inventory(Target(prefix=prefix)).pip)
+    pip_pins = "".join(f"  - {p.key[1]}=={p.version}\n" for p in read_inventory(Target(prefix=prefix)).pip)
     wanted = write(
         STACKS / "cpu.yml", (prefix / "etc/envkit/environment.yml").read_text().partition("  - -r")[0] + pip_pins
     )

@@ -33,7 +33,7 @@ def released_hashes(pins: Sequence[Pin]) -> list[tuple[str, ...]]:
         links = [link for index in indexes for link in _LINK.findall(_page(index, pin.key[1]))]
         return tuple(sorted({f"sha256:{digest}" for name, digest in links if _is_of(unquote(name), pin.version)}))
 
-    return overlapped(look_up, pins, threads=8)
+    return overlapped(look_up, pins)
 
 
 def _page(index: str, name: str) -> str:

@@ -1,8 +1,9 @@
 """The facts of one target. Each is read when a check first asks for it, and only once."""
 
 import os
-from functools import cached_property
-from typing import TYPE_CHECKING
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from envkit.files import list_folder, read_head
 from envkit.installed.inventory import read_inventory
@@ -19,16 +20,32 @@ if TYPE_CHECKING:
     from envkit.installed.interpreter import Interpreter
     from envkit.installed.linking import Linking
 
+_Fact = TypeVar("_Fact")
+
+
+class _once(Generic[_Fact]):
+    """A cached property for checks that run at the same time: the second to ask waits for the first."""
+
+    def __init__(self, read: "Callable[[Facts], _Fact]") -> None:
+        self._read, self._lock = read, threading.Lock()
+
+    def __get__(self, facts: "Facts", owner: object) -> _Fact:
+        with self._lock:
+            if self._read.__name__ not in vars(facts):
+                setattr(facts, self._read.__name__, self._read(facts))
+        fact: _Fact = vars(facts)[self._read.__name__]
+        return fact
+
 
 class Facts:
     def __init__(self, target: Target, *, deep: bool = False) -> None:
         self.target, self.deep = target, deep
 
-    @cached_property
+    @_once
     def inventory(self) -> Inventory:
         return read_inventory(self.target)
 
-    @cached_property
+    @_once
     def activation(self) -> "Activation":
         from envkit.installed.activation import activate
 
@@ -38,25 +55,25 @@ class Facts:
     def variables(self) -> dict[str, str]:
         return self.activation.variables
 
-    @cached_property
+    @_once
     def promises(self) -> "list[tuple[Package, list[Promise]]]":
         from envkit.installed.disk import read_promises
 
         return read_promises(self.inventory)
 
-    @cached_property
+    @_once
     def disk(self) -> "Disk":
         from envkit.installed.disk import survey_disk
 
         return survey_disk(self.inventory, self.promises, deep=self.deep)
 
-    @cached_property
+    @_once
     def interpreter(self) -> "Interpreter":
         from envkit.installed.interpreter import ask_interpreter
 
         return ask_interpreter(self.target, self.inventory, self.variables)
 
-    @cached_property
+    @_once
     def linking(self) -> "Linking | None":
         """None without a Python that the loader can trace."""
         from envkit.installed.linking import survey_linking
@@ -64,25 +81,25 @@ class Facts:
         traceable = read_head(self.target.python, 4) == b"\x7fELF" and os.access(self.target.python, os.X_OK)
         return survey_linking(self.target, self.inventory, self.promises, self.variables) if traceable else None
 
-    @cached_property
+    @_once
     def driver(self) -> "Driver":
         from envkit.host.driver import query_driver
 
         return query_driver(self.target, self.variables)
 
-    @cached_property
+    @_once
     def toolchain(self) -> "Toolchain":
         from envkit.host.toolchain import read_toolchain
 
         return read_toolchain(self.target, self.inventory, self.variables)
 
-    @cached_property
+    @_once
     def resources(self) -> "Resources":
         from envkit.host.resources import read_resources
 
         return read_resources()
 
-    @cached_property
+    @_once
     def mpi_library(self) -> str | None:
         """The one that mpi4py loads, or else the environment's own."""
         own = (f"{self.target.prefix}/lib/libmpi.so.{abi}" for abi in (40, 12))

@@ -12,6 +12,7 @@ from envkit.findings import Check, Finding, Report
 from envkit.findings.model import counted, status_of
 from envkit.findings.selection import Selection
 from envkit.locks.model import Coverage, Lock
+from envkit.parallel import overlapped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,9 +153,8 @@ STATIC_CHECKS = tuple(_CHECKS)
 
 def gather(facts: Facts, lock: Lock | None, fixes: Fixes, selection: Selection) -> tuple[list[Check], list[Finding]]:
     """Every finding, before symptoms are folded under their causes."""
-    checks: list[Check] = []
-    findings: list[Finding] = []
-    for name in filter(selection.lists, _CHECKS):
+
+    def run(name: str) -> tuple[Check, tuple[Finding, ...]]:
         started = time.monotonic()
         verdict = (
             Verdict(skipped_because="left out with --skip")
@@ -163,11 +163,12 @@ def gather(facts: Facts, lock: Lock | None, fixes: Fixes, selection: Selection) 
         )
         seconds, status = time.monotonic() - started, status_of(verdict.findings)
         if verdict.skipped_because and status != "failed":
-            checks.append(Check(name=name, status="skipped", reason=verdict.skipped_because, seconds=seconds))
-        else:
-            checks.append(Check(name=name, status=status, seconds=seconds, detail=verdict.detail))
-        findings += verdict.findings
-    return checks, findings
+            return Check(name=name, status="skipped", reason=verdict.skipped_because, seconds=seconds), verdict.findings
+        return Check(name=name, status=status, seconds=seconds, detail=verdict.detail), verdict.findings
+
+    # Most of them wait for the disk or for child processes.
+    results = overlapped(run, filter(selection.lists, _CHECKS), at_once=True)
+    return [check for check, _ in results], [finding for _, findings in results for finding in findings]
 
 
 def run_static(facts: Facts, lock: Lock | None, fixes: Fixes, selection: Selection) -> Report:

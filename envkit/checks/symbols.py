@@ -125,7 +125,7 @@ class SymbolRules:
         }
         for package, paths in self._linking.extensions.items() if wanted else ():
             roots = [path for path in paths if path in trace.roots]
-            lacking = {root: names for root in roots if (names := trace.closure(root) & wanted - findable)}
+            lacking = {root: names for root in roots if (names := set(trace.closure(root)) & wanted - findable)}
             if not lacking or not self._matters(package, lacking):
                 continue
             root, names = next(iter(lacking.items()))
@@ -166,7 +166,9 @@ class SymbolRules:
             by_file.setdefault(wanter, []).append((symbol, version))
         # A file lacks the symbols of an absent library. For a plugin whose fabric is absent, that is normal.
         by_file = {
-            file: wants for file, wants in by_file.items() if not (trace.absent and trace.closure(file) & trace.absent)
+            file: wants
+            for file, wants in by_file.items()
+            if not trace.absent or trace.absent.isdisjoint(trace.closure(file))
         }
         by_owner: dict[object, list[str]] = {}
         for file in by_file:

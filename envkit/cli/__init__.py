@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so each pays only for itself."""
 
+import gc
 import os
 import signal
 import sys
@@ -59,6 +60,8 @@ def _restore_variables() -> None:
 
 def main() -> None:
     _restore_variables()
+    # Records become a great many small objects with no cycles, and searching those for cycles is slow.
+    gc.set_threshold(500_000)
     # Leaving by an exception ends the child processes and removes scratch folders.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
@@ -71,3 +74,5 @@ def main() -> None:
     except OSError as error:
         complain(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error))
         sys.exit(2)
+    finally:
+        gc.freeze()

@@ -47,7 +47,7 @@ class Driver:
 def query_driver(target: Target, variables: Mapping[str, str]) -> Driver:
     # envkit's own Python, which works when the target's does not.
     inherited = {name: value for name, value in variables.items() if not name.startswith("PYTHON")}
-    command = [sys.executable, "-B", "-s", str(Path(__file__).with_name("driver_query.py"))]
+    command = [sys.executable, "-B", "-S", str(Path(__file__).with_name("driver_query.py"))]
     outcome = process.run(
         [*command, *([target.prefix / "lib"] if target.is_conda else [])],
         timeout=_TIMEOUT,

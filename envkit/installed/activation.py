@@ -35,15 +35,14 @@ def activate(target: Target) -> Activation:
 
 
 def _run_scripts(target: Target, plain: dict[str, str]) -> Activation:
-    from rattler.exceptions import ActivationError
-    from rattler.shell import ActivationVariables, Shell
-    from rattler.shell import activate as activation_script
+    # Not from its submodules: two threads that enter a package by different modules can deadlock.
+    from rattler import exceptions, shell
 
     current = os.environ.get("CONDA_PREFIX")
     try:
-        state = ActivationVariables(Path(current) if current else None)
-        script = activation_script(target.prefix, state, Shell.bash).script
-    except ActivationError as error:
+        state = shell.ActivationVariables(Path(current) if current else None)
+        script = shell.activate(target.prefix, state, shell.Shell.bash).script
+    except exceptions.ActivationError as error:
         return Activation(variables=plain, failure=str(error))
     outcome = process.run(
         [

@@ -5,7 +5,6 @@ import binascii
 import csv
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
@@ -13,10 +12,11 @@ from envkit.files import read_small
 from envkit.installed.model import Package
 
 
-class Promise(NamedTuple):
+class Promise(msgspec.Struct, frozen=True, gc=False):
     path: str
     size: int | None = None
-    sha256: str | None = None
+    # As the record has it. A wheel's is decoded only when it is needed.
+    digest: str | None = None
     # "file", "link" or "folder"
     kind: str = "file"
     # The installer wrote the prefix into it.
@@ -26,8 +26,12 @@ class Promise(NamedTuple):
     packaged_sha256: str | None = None
     from_wheel: bool = False
 
+    @property
+    def sha256(self) -> str | None:
+        return _hex(self.digest) if self.from_wheel and self.digest else self.digest or None
 
-class _Entry(msgspec.Struct):
+
+class _Entry(msgspec.Struct, gc=False):
     path: str = msgspec.field(name="_path")
     path_type: str = "hardlink"
     sha256: str | None = None
@@ -44,13 +48,16 @@ class _Paths(msgspec.Struct):
 _KINDS = {"softlink": "link", "directory": "folder"}
 
 
-def promised_files(package: Package, prefix: Path) -> list[Promise]:
-    return _conda_files(package, str(prefix)) if package.manager == "conda" else _pip_files(package)
+def promised_files(package: Package, prefix: Path, *, without: tuple[str, ...] = ()) -> list[Promise]:
+    """`without` has the endings of files to leave out."""
+    listed = _conda_files(package, str(prefix)) if package.manager == "conda" else _pip_files(package, without)
+    return [promise for promise in listed if not promise.path.endswith(without)]
 
 
 def _join(folder: str, relative: str) -> str:
-    path = f"{folder}/{relative}"
-    return os.path.normpath(os.path.join(folder, relative)) if "/." in path or "//" in path else path
+    if relative.startswith((".", "/")) or "/." in relative or "//" in relative:
+        return os.path.normpath(os.path.join(folder, relative))
+    return f"{folder}/{relative}"
 
 
 def _conda_files(package: Package, prefix: str) -> list[Promise]:
@@ -80,21 +87,24 @@ def _conda_promise(path: str, entry: _Entry) -> Promise:
     return Promise(path, size, entry.sha256_in_prefix, kind, True, entry.prefix_placeholder, entry.sha256)
 
 
-def _pip_files(package: Package) -> list[Promise]:
+def _pip_files(package: Package, without: tuple[str, ...]) -> list[Promise]:
     if package.record.endswith(".egg-info"):
         listed = read_small(f"{package.record}/installed-files.txt").splitlines()
         return [Promise(_join(package.record, line)) for line in listed if line and not line.endswith("/")]
     site = os.path.dirname(package.record)
     lines = read_small(f"{package.record}/RECORD").replace("\0", "").splitlines()
+    unhashed = tuple(f"{ending},," for ending in without)
     try:
-        rows = [row for row in csv.reader(lines) if len(row) == 3 and row[0]]
+        # The CSV reader is slow, and few paths need quotes.
+        fields = (next(csv.reader([t])) if '"' in t else t.split(",") for t in lines if not t.endswith(unhashed))
+        rows = [row for row in fields if len(row) == 3 and row[0]]
     except csv.Error:
         return []
     return [
         Promise(
             _join(site, path),
             int(size) if size.isascii() and size.isdigit() and len(size) < 20 else None,
-            _hex(digest),
+            digest,
             "folder" if path.endswith("/") else "file",
             from_wheel=True,
         )

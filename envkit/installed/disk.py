@@ -5,7 +5,7 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -44,7 +44,7 @@ class Disk:
 def read_promises(inventory: Inventory) -> list[tuple[Package, list[Promise]]]:
     def read(package: Package) -> tuple[Package, list[Promise]]:
         # Python rewrites and deletes bytecode as it likes.
-        return package, [p for p in promised_files(package, inventory.prefix) if not p.path.endswith((".pyc", ".pyo"))]
+        return package, promised_files(package, inventory.prefix, without=(".pyc", ".pyo"))
 
     return overlapped(read, inventory.packages)
 
@@ -54,14 +54,14 @@ def survey_disk(inventory: Inventory, promises: list[tuple[Package, list[Promise
     for _, listed in promises:
         for promise in listed:
             claims.setdefault(promise.path, []).append(promise)
-    surveyor = _Surveyor(str(inventory.prefix), deep)
+    surveyor = _Surveyor(str(inventory.prefix), claims, deep)
     surveyor.look_at_folders({path.rpartition("/")[0] for path in claims})
     ordered = list(claims.values())
     # The largest files go first and alone, so that no thread is left with all of them.
     large = sorted((c for c in ordered if deep and (c[0].size or 0) > 2**23), key=lambda c: -(c[0].size or 0))
     small = [c for c in ordered if (c[0].size or 0) <= 2**23] if large else ordered
     batches = [[claim] for claim in large] + [small[start : start + _BATCH] for start in range(0, len(small), _BATCH)]
-    found = {damage.path: damage for batch in overlapped(surveyor.examine, batches) for damage in batch}
+    found = {damage.path: damage for batch in overlapped(surveyor.examine, batches, at_once=deep) for damage in batch}
     damage = []
     for package, listed in promises if found else ():
         own = [found[promise.path] for promise in listed if promise.path in found]
@@ -77,8 +77,10 @@ def survey_disk(inventory: Inventory, promises: list[tuple[Package, list[Promise
 
 
 class _Surveyor:
-    def __init__(self, prefix: str, deep: bool) -> None:
+    def __init__(self, prefix: str, promised: Container[str], deep: bool) -> None:
+        self._promised = promised
         self._prefix, self._real_prefix, self._deep = prefix, os.path.realpath(prefix), deep
+        self._inside = f"{prefix}/"
         self._bad_folders: dict[str, Damage] = {}
         self._uid = os.getuid()
         self.interpreters: dict[str, str] = {}
@@ -121,7 +123,7 @@ class _Surveyor:
 
     def _examine(self, promise: Promise) -> Damage | None:
         path = promise.path
-        if not path.startswith(self._prefix + "/"):
+        if not path.startswith(self._inside):
             return Damage("outside", path, "is named by the package's record, and is outside the environment")
         if self._bad_folders and (above := self._bad_folders.get(path.rpartition("/")[0])):
             return above._replace(path=path)
@@ -148,7 +150,7 @@ class _Surveyor:
             return Damage("kind", path, "is a folder or device where a file belongs", path)
         # Some packages ship links that never led anywhere.
         led_somewhere = promise.kind == "file" or (promise.size and promise.sha256 not in (None, _EMPTY_SHA256))
-        if not led_somewhere:
+        if not led_somewhere or (promise.kind == "link" and self._stays_inside(path) and os.path.exists(path)):
             return None
         destination = os.path.realpath(path)
         if not os.path.exists(destination):
@@ -157,6 +159,11 @@ class _Surveyor:
             return Damage("kind", path, "is a link to something that is not a file")
         damage = self._examine_file(promise, os.stat(path)) if promise.kind == "file" else None
         return damage or (None if is_inside(destination, self._real_prefix) else Damage("outside", path, _LINKED_OUT))
+
+    def _stays_inside(self, link: str) -> bool:
+        """It names a promised file, which has its own examination. Spares resolving the whole path."""
+        name = os.readlink(link)
+        return not name.startswith("/") and os.path.normpath(f"{link}/../{name}") in self._promised
 
     def _examine_file(self, promise: Promise, status: os.stat_result) -> Damage | None:
         path, size, mode = promise.path, status.st_size, status.st_mode
@@ -170,7 +177,7 @@ class _Surveyor:
             return Damage(fault, path, f"has {size:,} bytes, not {promise.size:,}")
         if size == 0 and promise.sha256 not in (None, _EMPTY_SHA256):
             return Damage("truncated", path, "is empty")
-        if promise.sha256 and (self._deep or promise.size is None) and not self._has_its_hash(promise):
+        if (self._deep or promise.size is None) and promise.sha256 and not self._has_its_hash(promise):
             return Damage("altered", path, "has other content", needs_hash=promise.size is not None)
         return None
 

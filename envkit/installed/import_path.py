@@ -65,13 +65,15 @@ def find_shadows(
 
 def _modules(listed: Sequence[Promise], site: str) -> Iterator[tuple[str, ...]]:
     """A package's outermost modules, looking through namespace packages such as nvidia."""
-    start, found = len(site) + 1, set()
-    for promise in listed:
-        path = promise.path
-        if path.endswith((".py", ".so")) and path.startswith(site) and path.count("/", start) <= _NAMESPACE_DEPTH:
-            *folders, file = path[start:].split("/")
-            if (match := _MODULE_FILE.fullmatch(file)) and all(map(str.isidentifier, folders)):
-                found.add((*folders, match[1]) if match[1] != "__init__" else tuple(folders))
+    start = len(site) + 1
+    paths = [p.path[start:] for p in listed if p.path.endswith((".py", ".so")) and p.path.startswith(site)]
+    regular = tuple(path[:-11] for path in paths if path.endswith("/__init__.py") and path.count("/") == 1)
+    found = set()
+    for path in [*(f"{top}__init__.py" for top in regular), *(p for p in paths if not p.startswith(regular))]:
+        *folders, file = path.split("/")
+        match = len(folders) <= _NAMESPACE_DEPTH and _MODULE_FILE.fullmatch(file)
+        if match and all(map(str.isidentifier, folders)):
+            found.add((*folders, match[1]) if match[1] != "__init__" else tuple(folders))
     for module in sorted(found):
         nested = any(module[:length] in found for length in range(1, len(module)))
         if module and not nested and module[0] not in _COMMON_NAMES:

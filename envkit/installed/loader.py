@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -30,15 +30,15 @@ class Trace:
     not_preloaded: dict[str, str] = field(default_factory=dict)
     failure: process.Outcome | None = None
 
-    def closure(self, path: str) -> set[str]:
-        """The names of all that a file needs, directly or not."""
+    def closure(self, path: str) -> Iterator[str]:
+        """The names of all that a file needs, the direct ones first."""
         names: set[str] = set()
-        waiting = [path]
-        while waiting:
-            for name in set(needed_by(waiting.pop())) - names:
-                names.add(name)
-                waiting += [self.loaded[name]] if name in self.loaded else []
-        return names
+        files = [path]
+        for file in files:
+            new = [name for name in needed_by(file) if name not in names]
+            yield from new
+            names.update(new)
+            files += [self.loaded[name] for name in new if name in self.loaded]
 
 
 def preloads(variables: Mapping[str, str]) -> list[str]:

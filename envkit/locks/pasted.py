@@ -36,7 +36,7 @@ def unwrap(text: str) -> tuple[str, list[int]]:
 
 
 def _is_terminal_noise(line: str) -> bool:
-    if len(line) > _LONGEST_PROMPT:
+    if len(line) > _LONGEST_PROMPT or line.startswith(("- ", "--hash")):
         return False
     return bool(_PROMPT.fullmatch(line) or _BARE_COMMAND.fullmatch(line) or _CHATTER.match(line))
 
