@@ -30,7 +30,6 @@ class LaunchRules:
             yield from self._spreading()
             yield from self._address()
             yield from self._counts()
-        yield from self._container()
 
     def _found(self, rule: str, line: int, message: str, fix: str | None, severity: Severity = "error") -> Finding:
         return finding_at(self.script, rule, line or self.launch.line, self.launch.tool, message, fix, severity)
@@ -209,47 +208,3 @@ class LaunchRules:
                 "start it with deepspeed or torchrun in place of python",
                 severity,
             )
-
-    def _container(self) -> Iterator[Finding]:
-        launch, script = self.launch, self.script
-        if not (container := launch.place.container):
-            return
-        options, is_docker = container.options, container.runtime in ("docker", "podman")
-        flag = "--gpus all" if is_docker else "--nv"
-        excerpt = script.excerpt(container.line)
-        fix = re.sub(r"\b(exec|run)\b", rf"\1 {flag}", re.sub(r" --nv\b", "", excerpt), count=1).strip()
-        has_gpu = options.get("nv", "nvccli", "rocm", "gpus", "runtime", "device") or options.incomplete
-        by_variable = any(re.fullmatch(r"(APPTAINER|SINGULARITY)_(NV\w*|ROCM)", name) for name, _ in script.assignments)
-        if not has_gpu and container.inside and container.inside[0].text == "--nv":
-            yield self._found(
-                "container-no-gpu",
-                container.inside[0].line,
-                "After the image, --nv is taken for the command to run.",
-                fix,
-            )
-        elif (
-            not has_gpu
-            and not by_variable
-            and script.allocation.has_gpus
-            and (launch.tool != "python" or len(script.launches) == 1)
-        ):
-            # A site's module or settings may pass the GPUs, as on machines with AMD's.
-            is_sure = script.opaque_from is None and not re.search(
-                r"(?i)rocm|rccl|mi\d\d\d|lumi", script.sources[0].text
-            )
-            yield self._found(
-                "container-no-gpu",
-                container.line,
-                f"Without {flag}, the container gets no GPU.",
-                fix,
-                "error" if is_sure else "warning",
-            )
-        cleared = None if is_docker else options.get("cleanenv", "e", "containall", "C", "compat")
-        reads_slurm = any("$SLURM_" in word.text or "${SLURM_" in word.text for word in container.inside)
-        step = launch.place.step
-        is_many = (step.nodes or 1) * (step.tasks_per_node or 1) > 1
-        if cleared and launch.place.spreader == "srun" and (is_many or reads_slurm):
-            is_sure = (launch.tool == "python" or reads_slurm) and not options.get("env", "env_file")
-            message = "It hides Slurm's, PMIx's and NCCL's variables from the tasks, so MPI ranks each run alone."
-            fix = re.sub(r" (--cleanenv|--containall|--compat|-e|-C)\b", "", script.excerpt(cleared.line)).strip()
-            yield self._found("container-env-cleared", cleared.line, message, fix, "error" if is_sure else "warning")

@@ -1,7 +1,6 @@
-"""`lint`: recognising each file, following a script to its configs, and judging them together."""
+"""`lint`: following a script to its configs, and judging them together."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,49 +10,19 @@ from envkit.findings import Check, Finding, Report
 from envkit.findings.model import first_few, status_of
 from envkit.jobs import config_rules, configs
 from envkit.jobs.configs import Config
+from envkit.jobs.container_rules import check_container
 from envkit.jobs.hostfile import read_hosts
 from envkit.jobs.installed import Installed
+from envkit.jobs.joint_rules import accelerates_file, check_accelerate_launch, check_bf16, check_world_size
+from envkit.jobs.kinds import kind_of
 from envkit.jobs.launch_rules import LaunchRules
-from envkit.jobs.options import Option, find_argument
-from envkit.jobs.script import Launch, Script, read_script
-from envkit.jobs.script_rules import check_lines, check_variables, finding_at
+from envkit.jobs.options import find_argument
+from envkit.jobs.script import Launch, Script
+from envkit.jobs.script_rules import check_lines, check_variables
 from envkit.jobs.sources import MAX_BYTES, Source, read_source
-from envkit.jobs.topology import Topology, topology_of
-from envkit.jobs.words import UNKNOWN, Word
-
-_WITHOUT_BF16 = re.compile(
-    r"(?<![a-z\d])(v100|p100|p40|k80|t4|volta|(rtx|gtx|geforce)?[-_]?[12]080)(?!\d)", re.IGNORECASE
-)
-_MODEL_PARALLEL = re.compile(
-    r"(tensor|pipe\w*|sequence|context|model|expert)[-_]?(model[-_])?parallel|\b(tp|pp|sp|mp)[-_]size|PipelineModule|\bmpu\b|--(tp|pp)\b"
-)
-_DEEPSPEED_KEY = rf"({'|'.join(configs.DEEPSPEED_MARKS)}|fp16|bf16|gradient_accumulation_steps|optimizer)"
-
-
-def kind_of(source: Source) -> str | None:
-    def has(pattern: str) -> bool:
-        return re.search(pattern, source.text, re.MULTILINE | re.IGNORECASE) is not None
-
-    suffix, code = source.path.suffix.lower(), re.sub(r"(?m)^\s*(#|//).*", "", source.text).lstrip()
-    if suffix == ".py" or has(r"\A#!.*python"):
-        return "python"
-    if has(r"\A\s*#!|^#SBATCH") or suffix in (".sh", ".bash", ".sbatch", ".slurm"):
-        return "script"
-    if has(r"""^[ {"]*(distributed_type|compute_environment|num_processes)"?\s*:"""):
-        return "accelerate"
-    if has(rf"""\b{_DEEPSPEED_KEY}["']?\s*:""") and (
-        code.startswith(("{", "/*")) or suffix in (".json", ".hjson", ".conf")
-    ):
-        return "deepspeed"
-    if has(r"^\s*\S+\s+slots\s*=") or "hostfile" in source.path.name.lower():
-        return "hostfile"
-    if has(r"^\s*(import \w|from \w\S* import )|^\w+ = \{"):
-        return "python"
-    if has(
-        r"\b(srun|torchrun|accelerate launch|mpirun|deepspeed|python3?) .*(--|\.py)|^export \w+="
-    ) and suffix not in (".yml", ".yaml", ".md"):
-        return "script"
-    return "deepspeed" if code.startswith("{") and re.search("deepspeed|ds_|zero", source.path.name.lower()) else None
+from envkit.jobs.topology import topology_of
+from envkit.jobs.tracing import read_script
+from envkit.jobs.words import Word
 
 
 def lint_files(paths: Sequence[Path], installed: Installed) -> Report:
@@ -192,8 +161,9 @@ class _Linter:
             slots = self._hosts(self._note(read_source(path), "hostfile"))
         shape = topology_of(launch, accelerate, slots)
         yield from LaunchRules(script=script, launch=launch, shape=shape).findings()
-        by_accelerate = _accelerates_file(launch, accelerate)
-        yield from _accelerate_and_deepspeed(script, launch, shape, accelerate, by_accelerate)
+        yield from check_container(script, launch)
+        by_accelerate = accelerates_file(launch, accelerate)
+        yield from check_accelerate_launch(script, launch, shape, accelerate, by_accelerate)
         arguments = (find_argument(options.rest, name) for name in ("deepspeed_config", "deepspeed", "ds_config"))
         given = by_accelerate or next((option for option in arguments if option and option.value.text), None)
         named = self._named(script, given.value, "deepspeed") if given else None
@@ -203,76 +173,6 @@ class _Linter:
                 self._strictly(deepspeed)
             own = list(config_rules.check_deepspeed(deepspeed, self._installed))
             yield from own
-            words = " ".join(word.text for word in launch.words)
-            is_plain = (
-                not _MODEL_PARALLEL.search(f"{words} {deepspeed.source.text} {program_text}")
-                and not launch.situation.uncertain
-            )
-            if is_plain and shape.world and not any(finding.rule == "ds-batch-size-mismatch" for finding in own):
-                yield from config_rules.check_batch(deepspeed, shape.world)
-        yield from _bf16(script, launch, accelerate, deepspeed)
-
-
-def _accelerates_file(launch: Launch, accelerate: Config | None) -> Option | None:
-    named = accelerate.get("deepspeed_config", "deepspeed_config_file") if accelerate else None
-    in_file = Option(value=Word.at(str(named), launch.line), line=launch.line) if named else None
-    return launch.options.get("deepspeed_config_file") or in_file
-
-
-def _accelerate_and_deepspeed(
-    script: Script, launch: Launch, shape: Topology, accelerate: Config | None, file: Option | None
-) -> Iterator[Finding]:
-    if launch.tool != "accelerate":
-        return
-    has_no_file = not launch.options.get("config_file") and not launch.options.incomplete
-    if file and shape.kind != "use_deepspeed" and (shape.kind != UNKNOWN or has_no_file):
-        message = (
-            "Without --use_deepspeed, Accelerate never hands the DeepSpeed config on, and the job trains without ZeRO."
-        )
-        fix = "--use_deepspeed" + " in place of --multi_gpu" * bool(launch.options.get("multi_gpu"))
-        yield finding_at(
-            script,
-            "ds-config-ignored",
-            file.line,
-            "accelerate",
-            message,
-            fix,
-            "warning" if shape.kind == UNKNOWN else "error",
-        )
-    elif file and accelerate:
-        section = accelerate.get("deepspeed_config")
-        paths: list[configs.Path] = [
-            ("deepspeed_config", key) for key in config_rules.SHORTCUTS if isinstance(section, dict) and key in section
-        ]
-        if accelerate.get("mixed_precision") is not None and not launch.options.get("mixed_precision"):
-            paths.append(("mixed_precision",))
-        yield from (config_rules.conflict(accelerate, path) for path in paths)
-    is_simple = shape.kind == "" or (shape.kind == UNKNOWN and has_no_file and shape.total == 1)
-    if (
-        is_simple
-        and find_argument(launch.options.rest, "deepspeed", "deepspeed_config")
-        and "LOCAL_RANK" not in launch.variables.values
-    ):
-        message = "For one process, Accelerate sets no rank variables, so DeepSpeed falls back to MPI."
-        yield finding_at(
-            script, "deepspeed-without-launcher", launch.line, "accelerate", message, "add --use_deepspeed", "warning"
-        )
-
-
-def _bf16(script: Script, launch: Launch, accelerate: Config | None, deepspeed: Config | None) -> Iterator[Finding]:
-    models = [_WITHOUT_BF16.search(model) for model in launch.place.step.gpu_models()]
-    if not all(models) or not models[0]:
-        return
-    message = f"The job asks for {models[0][0]} GPUs, which have no bf16."
-    flag = find_argument(launch.words, "bf16")
-    named = (find_argument(launch.words, name) for name in ("mixed_precision", "precision", "torch_dtype", "dtype"))
-    option = flag if flag and flag.value.text.lower() in ("", "true", "1", "yes") else None
-    if option := option or next((o for o in named if o and o.value.text.startswith(("bf16", "bfloat16"))), None):
-        fix = script.excerpt(option.line).strip().replace("bf16", "fp16").replace("bfloat16", "float16")
-        yield finding_at(script, "bf16-unsupported-gpu", option.line, "bf16", message, fix)
-    elif deepspeed and deepspeed.get("bf16", "enabled") is True:
-        yield deepspeed.finding(
-            "bf16-unsupported-gpu", ("bf16", "enabled"), message, '"fp16": {"enabled": true}, and no bf16'
-        )
-    elif accelerate and accelerate.get("mixed_precision") == "bf16" and not launch.options.get("mixed_precision"):
-        yield accelerate.finding("bf16-unsupported-gpu", ("mixed_precision",), message, "mixed_precision: fp16")
+            if not any(finding.rule == "ds-batch-size-mismatch" for finding in own):
+                yield from check_world_size(launch, shape, deepspeed, program_text)
+        yield from check_bf16(script, launch, accelerate, deepspeed)

@@ -44,7 +44,7 @@ class Options:
         return option.value.number if option else None
 
 
-def parse_options(words: Sequence[Word], flags: Collection[str], *, long_with_one_dash: bool = False) -> Options:
+def parse_options(words: Sequence[Word], flags: Collection[str]) -> Options:
     """Up to the first word that is no option. Those in `flags` take no value."""
     given: dict[str, Option] = {}
     index, incomplete = 0, False
@@ -58,7 +58,7 @@ def parse_options(words: Sequence[Word], flags: Collection[str], *, long_with_on
             return Options(given=given, rest=words[start + (word.text == "--") :], incomplete=incomplete)
         name, has_value, _ = word.text.lstrip("-").partition("=")
         value = word[word.text.index("=") + 1 :] if has_value else Word()
-        if not word.text.startswith("--") and not long_with_one_dash and len(name) > 1:
+        if not word.text.startswith("--") and len(name) > 1:
             name, has_value, value = name[0], "attached", word[2:]
         name = name.replace("-", "_")
         if not has_value and name not in flags and index < len(words) and not words[index].text.startswith("--"):
