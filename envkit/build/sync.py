@@ -85,9 +85,10 @@ class Sync:
 
     def _change(self, plan: Plan, archives: Sequence[tuple[Pin, Path]]) -> None:
         from envkit.build.conda_install import link_archives
+        from envkit.build.confinement import confine_archives, confine_wheels
         from envkit.build.pip_install import install_pins
 
-        prefix = self.target.prefix
+        prefix, sites = self.target.prefix, read_inventory(self.target).site_folders
         if plan.set_aside:
             self.progress(
                 f"moving what does not belong to {set_aside(prefix, plan.set_aside, self.target.state_folder)}"
@@ -96,6 +97,7 @@ class Sync:
         remove_paths(prefix, files, [package.record for package in plan.remove])
         if archives:
             self.progress(f"linking {len(archives)} conda packages")
+            confine_archives(prefix, sites, [path for _, path in archives])
             link_archives(self.target, archives)
             self._point_torch_at_cuda_headers()
             self._compile_bytecode()
@@ -106,6 +108,7 @@ class Sync:
                     "making a venv",
                 )
             self.progress(f"installing {len(pip_pins)} PyPI packages")
+            confine_wheels(prefix, sites, pip_pins)
             install_pins(self.target, pip_pins, self.lock.pip_options, self.progress)
 
     def _point_torch_at_cuda_headers(self) -> None:

@@ -11,6 +11,7 @@ from envkit.locks.model import Coverage, Lock, Pin, Source
 from envkit.locks.pip_spec import pin_from_requirement, split_revision
 from envkit.locks.platforms import wrong_platform
 from envkit.locks.schema import validated
+from envkit.names import Manager
 from envkit.yamlfile import line_of
 
 _NULL = ("", "null", "~", "None")
@@ -19,7 +20,7 @@ _NULL = ("", "null", "~", "None")
 class _Row(msgspec.Struct):
     name: str
     version: str
-    manager: str
+    manager: Manager
     platform: str
     url: str
     hash: dict[str, str] | str = ""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -110,7 +110,7 @@ def _listing(source: Source, pins: list[Pin], *, whole: bool = True) -> Lock:
 
 
 class _Entry(msgspec.Struct):
-    name: str
+    name: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+-]*$")]
     version: str
     build_string: str = ""
     build: str = ""

@@ -104,6 +104,8 @@ def _pin(reference: _Entry, entry: _Entry, source: Source) -> Pin:
         raise ValueError("pixi builds this package from source")
     if reference.conda:
         return replace(pin_from_url(reference.conda), hashes=hashes, depends=tuple(entry.depends))
+    if not entry.name:
+        raise ValueError("its entry has no name")
     pin = Pin(manager="pip", name=entry.name, spec=f"=={entry.version}" if entry.version else "", hashes=hashes)
     if reference.pypi.startswith(("http:", "https:")):
         return pin

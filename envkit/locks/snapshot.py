@@ -75,7 +75,7 @@ def is_snapshot(document: dict[str, Any]) -> bool:
 
 
 def snapshot_from(document: dict[str, Any], name: str) -> Snapshot:
-    if document.get("schema") != SCHEMA:
-        cause = f"is a snapshot of version {document.get('schema')}; this envkit reads version {SCHEMA}. Upgrade it"
-        raise InputError(name, cause)
+    if (version := document.get("schema")) != SCHEMA:
+        advice = ". Upgrade envkit" if isinstance(version, int) else ", written as a number"
+        raise InputError(name, f"is a snapshot of version {version!r}; this envkit reads version {SCHEMA}{advice}")
     return validated(document, Snapshot, name, "snapshot")

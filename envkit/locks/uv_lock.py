@@ -50,7 +50,7 @@ class _Document(msgspec.Struct, rename="kebab"):
 
 def read_uv_lock(raw: dict[str, Any], source: Source) -> Lock:
     if raw.get("version") != 1:
-        raise InputError(source.name, f"is a uv.lock of version {raw.get('version')}; envkit reads version 1")
+        raise InputError(source.name, f"is a uv.lock of version {raw.get('version')!r}; envkit reads version 1")
     document = validated(raw, _Document, source.name, "uv.lock")
     refuse_unsupported(source, document.supported_markers)
     roots = [p for p in document.package if "." in (p.source.get("editable"), p.source.get("virtual"))]

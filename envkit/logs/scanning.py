@@ -40,7 +40,8 @@ class Scanner:
             self.has_text = self.has_text or bool(chunk.strip(b" \t\r\n\0\xef\xbb\xbf"))
             if (size := size + len(chunk)) > MAX_LOG_BYTES:
                 raise OverflowError
-            held += chunk
+            # A log that was copied from a web page has no-break spaces.
+            held += chunk.replace(b"\xc2\xa0", b" ") if b"\xc2" in chunk else chunk
             if len(held) > _BLOCK:
                 limit = len(held) - _TAIL
                 cut = held.rfind(b"\n", limit - _TAIL, limit) + 1

@@ -109,3 +109,12 @@ def test_a_package_cannot_make_it_write_outside(tmp_path, way):
     lock = explicit_list(tmp_path / "lock", make_conda_archive(tmp_path / "channel", "d", "1", {way: "x"}))
     assert envkit("sync", lock, "-p", prefix, "--yes").status == 2
     assert not (tmp_path / "escaped").exists()
+
+
+def test_a_wheel_is_not_installed_through_a_link_to_a_checkout(tmp_path):
+    prefix, checkout = make_venv(tmp_path / "env"), write(tmp_path / "checkout/__init__.py", "mine")
+    (next(prefix.glob("lib/*/site-packages")) / "a").symlink_to(checkout.parent)
+    lock = write(tmp_path / "lock.txt", f"a @ {make_wheel(tmp_path, 'a', '1').as_uri()}")
+    run = envkit("sync", lock, "-p", prefix, "--yes")
+    assert run.status == 2 and "leads out of the environment" in run.err
+    assert checkout.read_text() == "mine"

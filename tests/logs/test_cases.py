@@ -35,6 +35,7 @@ REWRITES = {
     "ray": prefixed("\x1b[36m(RayTrainWorker pid=412, ip=192.0.2.4)\x1b[0m "),
     "kubernetes": prefixed("[pod/train-0/main] 2025-01-01T10:00:{:02}.123456789Z "),
     "timestamps": prefixed("Jan 12 10:00:{:02} "),
+    "web page": lambda text: text.replace(" ", "\xa0"),
     "colours": lambda text: re.sub(r"(\w+Error)", "\x1b[1;35m\\1\x1b[0m", text),
     "progress bars": lambda text: text.replace("\n", "\n 10%|\u2588 | 1/10 [00:01<00:09]\r"),
     "other ranks": lambda text: re.sub(r"(?i)(rank ?)(\d+)", lambda m: f"{m[1]}{63 - int(m[2])}", text),
