@@ -14,6 +14,7 @@ SLURM_FLAGS = frozenset(
         "container_remap_root no_container_remap_root container_entrypoint no_container_entrypoint x11 use_min_nodes"
     ).split()
 )
+GPU_COUNTS = ("gpus_per_node", "gres", "gpus", "G")
 DIRECTIVE = re.compile(r"#SBATCH(?=\s|$)")
 _GPU_REQUEST = re.compile(r"(?:(?P<model>[\w.-]*[A-Za-z][\w.-]*)(?::|$))?(?P<count>\d{1,4})?")
 
@@ -29,12 +30,15 @@ class Allocation:
 
     @classmethod
     def of_directives(cls, lines: dict[int, str]) -> "Allocation":
+        if any(re.match(r"#SBATCH\s+(hetjob|packjob)", line) for line in lines.values()):
+            # Each component has its own counts, and which one a command runs in is not followed.
+            return cls(options=Options(incomplete=True))
         parsed = [parse_options(directive_words(line, number), SLURM_FLAGS) for number, line in lines.items()]
         return cls(options=Options(given={name: option for one in parsed for name, option in one.given.items()}))
 
     def for_step(self, step: Options) -> "Allocation":
         """srun's own options replace the job's."""
-        replaced = {name for group in _SAME if step.get(*group) for name in group}
+        replaced = {name for group in (*_SAME, GPU_COUNTS) if step.get(*group) for name in group}
         if step.get(*_TASKS_PER_NODE) or step.get("w", "nodelist") or step.get(*_NODES):
             replaced |= set(_TASKS)
         if step.get("w", "nodelist") and not step.get(*_NODES):
@@ -52,9 +56,11 @@ class Allocation:
 
     @property
     def tasks_per_node(self) -> int | None:
+        if self.options.incomplete:
+            return None
         if tasks := self.options.get(*_TASKS):
             return -(-tasks.value.number // self.nodes) if tasks.value.number and self.nodes else None
-        if self.options.get("ntasks_per_gpu") or self.options.incomplete:
+        if self.options.get("ntasks_per_gpu"):
             return None
         return self.options.number(*_TASKS_PER_NODE) if self.options.get(*_TASKS_PER_NODE) else 1
 
@@ -64,7 +70,7 @@ class Allocation:
         return option.line if option else None
 
     def _gpu_request(self) -> tuple[str, Option, re.Match[str]] | None:
-        for name in ("gpus_per_node", "gres", "gpus", "G", "gpus_per_task"):
+        for name in (*GPU_COUNTS, "gpus_per_task"):
             if option := self.options.get(name):
                 gres = re.search(r"(?:^|,)(?:gres[:/])?gpu(?::([^,]*)|$|,)", option.value.text)
                 text = ((gres[1] or "") if gres else "!") if name == "gres" else option.value.text

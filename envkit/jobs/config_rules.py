@@ -29,6 +29,8 @@ _TOP_LEVEL = (
 ).split()
 _INTERNAL_NAMES = {"comms_config": "comms_logger", "monitor_config": "tensorboard", "zero_config": "zero_optimization"}
 _BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+# Each release adds devices, and older ones and SageMaker have further types.
+_DISTRIBUTED_TYPE = re.compile(r"NO|DEEPSPEED|FSDP|XLA|TPU|MPS|MEGATRON_LM|MULTI_[A-Z]+|(DATA|MODEL)_PARALLEL")
 # From this release, fp16 and bf16 are validated as the other sections are.
 _TYPED_PRECISION = (0, 17, 1)
 
@@ -62,7 +64,20 @@ def check_deepspeed(config: Config, installed: Installed) -> Iterator[Finding]:
                 '"device": "nvme", "nvme_path": "/local/nvme"',
             )
             yield config.finding("ds-nvme-path-missing", ("zero_optimization", name, "device"), message, fix)
+    yield from _quoted_batch_sizes(config)
     yield from check_batch(config, None)
+
+
+def _quoted_batch_sizes(config: Config) -> Iterator[Finding]:
+    for key in _BATCH:
+        value = config.get(key)
+        is_text = isinstance(value, str) and value != "auto" and UNKNOWN not in value
+        if is_text and (key,) not in config.bare and key not in config.elsewhere:
+            # Other text is most likely a placeholder, which the program replaces.
+            number = config.count(key)
+            message = f'"{value}" is text, and DeepSpeed stops when it works out the batch size.'
+            fix = f'"{key}": {number}' if number else "write a number, with no quotes"
+            yield config.finding("ds-config-syntax", (key,), message, fix, "error" if number else "warning")
 
 
 def _bare_values(config: Config) -> Iterator[Finding]:
@@ -175,6 +190,7 @@ def check_accelerate(config: Config, installed: Installed) -> Iterator[Finding]:
                 f"Accelerate {installed.accelerate or vocabulary()['accelerate']} refuses a key that it does not know."
             )
             yield config.finding("accelerate-unknown-key", (key,), message, fix)
+    yield from _distributed_type(config)
     for key in map(str, section):
         if key not in _ACCELERATES_OWN + SHORTCUTS and (
             key in _TOP_LEVEL or _keys(key) or key in _keys("zero_optimization")
@@ -186,6 +202,17 @@ def check_accelerate(config: Config, installed: Installed) -> Iterator[Finding]:
     if section.get("deepspeed_config_file") and config.get("distributed_type") == "DEEPSPEED":
         for key in (key for key in SHORTCUTS if key in section):
             yield conflict(config, ("deepspeed_config", key))
+
+
+def _distributed_type(config: Config) -> Iterator[Finding]:
+    path, value = ("distributed_type",), config.get("distributed_type")
+    if path[0] not in config.data:
+        message = "Accelerate refuses a config that has no distributed_type."
+        yield config.finding("accelerate-unknown-key", path, message, "distributed_type: MULTI_GPU")
+    elif isinstance(value, str) and "unknown" not in value and not _DISTRIBUTED_TYPE.fullmatch(value):
+        close = difflib.get_close_matches(value.upper(), ["NO", "DEEPSPEED", "FSDP", "MULTI_GPU", "MEGATRON_LM"], 1, 0)
+        message = f"Accelerate refuses the distributed_type {value}."
+        yield config.finding("accelerate-unknown-key", path, message, f"distributed_type: {close[0]}")
 
 
 def conflict(config: Config, path: Path) -> Finding:
@@ -204,7 +231,7 @@ def check_accelerate_alone(config: Config) -> Iterator[Finding]:
         fix = f"num_processes: {machines * processes}"
         yield config.finding("accelerate-process-count", ("num_processes",), uneven(processes, machines), fix, severity)
     if config.get("deepspeed_config", "deepspeed_config_file"):
-        if config.get("distributed_type") != "DEEPSPEED":
+        if config.get("distributed_type") != "DEEPSPEED" and not any(_distributed_type(config)):
             message = f"With distributed_type {config.get('distributed_type')}, this file is never read."
             path = ("deepspeed_config", "deepspeed_config_file")
             yield config.finding("ds-config-ignored", path, message, "distributed_type: DEEPSPEED", "warning")

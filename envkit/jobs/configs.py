@@ -42,6 +42,8 @@ class Config:
 
     def count(self, *path: str) -> int | None:
         value = self.get(*path)
+        if isinstance(value, str):
+            return Word.at(value, 0).number
         return int(value) if type(value) in (int, float) and 0 <= value < 2**53 and value == int(value) else None
 
     def walk(self) -> Iterator[tuple[Path, Any]]:

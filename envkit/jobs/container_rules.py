@@ -7,6 +7,8 @@ from envkit.findings import Finding, Severity
 from envkit.jobs.script import Container, Launch, Script
 from envkit.jobs.script_rules import finding_at
 
+_AMD = re.compile(r"roc[mr]|rccl|miopen|\bhsa_|\bhip_|mi\d\d\d|\blumi(?![a-z])", re.IGNORECASE)
+
 
 def check_container(script: Script, launch: Launch) -> Iterator[Finding]:
     if container := launch.place.container:
@@ -18,6 +20,10 @@ def _gpus(script: Script, launch: Launch, container: Container) -> Iterator[Find
     options = container.options
     if options.get("nv", "nvccli", "rocm", "gpus", "runtime", "device") or options.incomplete:
         return
+    # AMD's GPUs need only /dev, which Apptainer binds anyway, and libraries that the image has.
+    is_amd = _AMD.search(script.sources[0].text)
+    if is_amd and not container.is_docker and not options.get("c", "contain", "C", "containall", "compat"):
+        return
     flag = "--gpus all" if container.is_docker else "--nv"
     excerpt = script.excerpt(container.line)
     fix = re.sub(r"\b(exec|run)\b", rf"\1 {flag}", re.sub(r" --nv\b", "", excerpt), count=1).strip()
@@ -26,9 +32,8 @@ def _gpus(script: Script, launch: Launch, container: Container) -> Iterator[Find
         message = "After the image, --nv is taken for the command to run."
         yield finding_at(script, "container-no-gpu", container.inside[0].line, launch.tool, message, fix)
     elif not by_variable and script.allocation.has_gpus and (launch.tool != "python" or len(script.launches) == 1):
-        # A site's module or settings may pass the GPUs, as on machines with AMD's.
-        is_sure = script.opaque_from is None and not re.search(r"(?i)rocm|rccl|mi\d\d\d|lumi", script.sources[0].text)
-        severity: Severity = "error" if is_sure else "warning"
+        # A site's module or settings may pass the GPUs.
+        severity: Severity = "error" if script.opaque_from is None and not is_amd else "warning"
         message = f"Without {flag}, the container gets no GPU."
         yield finding_at(script, "container-no-gpu", container.line, launch.tool, message, fix, severity)
 
@@ -39,7 +44,8 @@ def _cleared_variables(script: Script, launch: Launch, container: Container) -> 
     reads_slurm = any("$SLURM_" in word.text or "${SLURM_" in word.text for word in container.inside)
     is_many = (step.nodes or 1) * (step.tasks_per_node or 1) > 1
     if cleared and launch.place.spreader == "srun" and (is_many or reads_slurm):
-        is_sure = (launch.tool == "python" or reads_slurm) and not options.get("env", "env_file")
+        by_prefix = any(name.startswith(("APPTAINERENV_", "SINGULARITYENV_")) for name, _ in script.assignments)
+        is_sure = (launch.tool == "python" or reads_slurm) and not options.get("env", "env_file") and not by_prefix
         severity: Severity = "error" if is_sure else "warning"
         message = "It hides Slurm's, PMIx's and NCCL's variables from the tasks, so MPI ranks each run alone."
         fix = re.sub(r" (--cleanenv|--containall|--compat|-e|-C)\b", "", script.excerpt(cleared.line)).strip()

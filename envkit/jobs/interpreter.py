@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tree_sitter import Node
 
@@ -21,6 +21,9 @@ _COMPARISONS = {
 }
 _SEQUENCES = ("program", "compound_statement", "do_group", "else_clause", "negated_command", "pipeline", "ERROR")
 
+# Commands that are run to ask something, and not in the hope that they succeed.
+_QUESTION = re.compile(r"(?:^|[&|!])\s*(?:\[|\(\(|(?:test|e?grep|command|which|type|hash)\s)")
+
 
 class TooComplex(Exception):
     """Past the limits of nesting or work."""
@@ -30,6 +33,8 @@ class TooComplex(Exception):
 class Situation:
     # It runs under a condition that is not known, or several times.
     uncertain: bool = False
+    # Within a task, it runs under such a condition, so perhaps in some of the tasks only.
+    selective: bool = False
     background: bool = False
     depth: int = 0
 
@@ -52,13 +57,16 @@ class Observer:
     on_command: Callable[[Command], None]
     on_assignment: Callable[[str, Word], None]
     steps: int = 0
+    exported_functions: dict[str, tuple[Code, Node]] = field(default_factory=dict)
 
 
 class Shell:
     def __init__(self, variables: Variables, observer: Observer) -> None:
         self.variables, self._observer = variables, observer
-        self._functions: dict[str, tuple[Code, Node]] = {}
-        self._exports_all = False
+        self._functions = dict(observer.exported_functions)
+        # For each function that is running, what its local variables hide.
+        self._hidden: list[dict[str, list[Word] | None]] = []
+        self._exports_all = self._some_tasks_left = False
 
     def run(self, code: Code, situation: Situation) -> None:
         self._run(code, code.root, situation)
@@ -69,6 +77,7 @@ class Shell:
             raise TooComplex
         is_background = node.next_sibling is not None and node.next_sibling.type == "&"
         here = replace(situation, depth=situation.depth + 1, background=situation.background or is_background)
+        here = replace(here, selective=True) if self._some_tasks_left else here
         kind, children = node.type, node.named_children
         if kind == "command":
             self._command(code, node, here, redirects)
@@ -80,7 +89,7 @@ class Shell:
             self._functions[code.of(children[0]).text] = (code, children[-1])
         elif kind == "list" and len(children) > 1:
             self._run(code, children[0], here)
-            if "||" in (child.type for child in node.children) or children[0].type == "test_command":
+            if "||" in (child.type for child in node.children) or _QUESTION.search(code.of(children[0]).text):
                 self._either(code, [children[-1:], []], here)
             else:
                 self._run(code, children[-1], here, redirects)
@@ -134,9 +143,11 @@ class Shell:
     def _either(self, code: Code, branches: Sequence[Sequence[Node]], situation: Situation) -> None:
         """After them, a variable is known only if they all agree."""
         before, outcomes = self.variables, []
+        if len(branches) > 1:
+            situation = replace(situation, uncertain=True, selective=situation.selective or before.per_task)
         for branch in branches:
             self.variables = before.copy()
-            self._all(code, branch, replace(situation, uncertain=situation.uncertain or len(branches) > 1))
+            self._all(code, branch, situation)
             outcomes.append(self.variables)
         self.variables = merged = outcomes[0]
         for other in outcomes[1:]:
@@ -157,7 +168,13 @@ class Shell:
     def _declare(self, code: Code, node: Node) -> None:
         head = code.of(node).text.split()[:2] if node.type.endswith("command") else []
         exports = head[:1] == ["export"] or "-x" in head
+        is_local = head[:1] in (["local"], ["declare"], ["typeset"]) and "-g" not in head
         for child in [node] if node.type == "variable_assignment" else node.named_children:
+            target = re.split(r"[=+\[]", code.of(child).text)[0]
+            if is_local and self._hidden:
+                self._hidden[-1].setdefault(target, self.variables.values.get(target))
+            if exports and target in self._functions:
+                self._observer.exported_functions[target] = self._functions[target]
             name = (
                 self._assign(code, child, self.variables)
                 if child.type == "variable_assignment"
@@ -203,6 +220,8 @@ class Shell:
             self._call(name, words[1:], situation)
         elif name == "eval" and words[1:] and words[1].text != UNKNOWN:
             self.run(Code(Word.join(words[1:], " ")), situation)
+        elif name == "exit" and [word.text for word in words[1:]] in ([], ["0"]):
+            self._some_tasks_left |= situation.selective
         elif name == "set" and any(re.fullmatch(r"-\w*a\w*|allexport", word.text) for word in words[1:]):
             self._exports_all = True
         elif name in ("read", "mapfile", "readarray", "let", "shift", "getopts"):
@@ -219,11 +238,14 @@ class Shell:
     def _call(self, name: str, arguments: list[Word], situation: Situation) -> None:
         # Taken away meanwhile, so that a function that calls itself ends.
         code, body = self._functions.pop(name)
-        outer = self.variables.values.get("@")
+        exported = self._observer.exported_functions.pop(name, None)
+        self._hidden.append({"@": self.variables.values.get("@")})
         self.variables.values["@"] = arguments
         self._run(code, body, situation)
-        self.variables.values.pop("@", None)
-        self.variables.values |= {} if outer is None else {"@": outer}
+        for local, outer in self._hidden.pop().items():
+            self.variables.values.pop(local, None)
+            self.variables.values |= {} if outer is None else {local: outer}
+        self._observer.exported_functions |= {name: exported} if exported else {}
         self._functions[name] = (code, body)
 
 

@@ -89,6 +89,8 @@ def check_bf16(
 
 def check_world_size(launch: Launch, shape: Topology, deepspeed: Config, program_text: str) -> Iterator[Finding]:
     words = " ".join(word.text for word in launch.words)
-    splits_model = _MODEL_PARALLEL.search(f"{words} {deepspeed.source.text} {program_text}")
+    splits_model = (
+        _MODEL_PARALLEL.search(f"{words} {deepspeed.source.text} {program_text}") or "pipeline" in deepspeed.data
+    )
     if shape.world and not splits_model and not launch.situation.uncertain:
         yield from config_rules.check_batch(deepspeed, shape.world)

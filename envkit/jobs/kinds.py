@@ -13,11 +13,13 @@ def kind_of(source: Source) -> str | None:
         return re.search(pattern, source.text, re.MULTILINE | re.IGNORECASE) is not None
 
     suffix, code = source.path.suffix.lower(), re.sub(r"(?m)^\s*(#|//).*", "", source.text).lstrip()
+    # A training program's own YAML may hold Accelerate's keys further in.
+    top_key = r"""[{,]\s*["']?""" if code.startswith("{") else r"""(\A\s*|^)["']?"""
     if suffix == ".py" or has(r"\A#!.*python"):
         return "python"
     if has(r"\A\s*#!|^#SBATCH") or suffix in (".sh", ".bash", ".sbatch", ".slurm"):
         return "script"
-    if has(r"""^[ {"]*(distributed_type|compute_environment|num_processes)"?\s*:"""):
+    if has(rf"""{top_key}(distributed_type|compute_environment)["']?\s*:"""):
         return "accelerate"
     if has(rf"""\b{_DEEPSPEED_KEY}["']?\s*:""") and (
         code.startswith(("{", "/*")) or suffix in (".json", ".hjson", ".conf")

@@ -11,7 +11,7 @@ from envkit.jobs.options import find_argument
 from envkit.jobs.script import Launch, Script
 from envkit.jobs.script_rules import finding_at
 from envkit.jobs.topology import RANK_OPTIONS, Topology
-from envkit.jobs.words import BATCH_RANK, OWN_HOST, TASK_RANK, shown
+from envkit.jobs.words import BATCH_RANK, OWN_HOST, TASK_RANK, Word, shown
 
 _LOOPBACK = re.compile(rf"(tcp://)?(localhost|127\.\d+\.\d+\.\d+|0\.0\.0\.0|\[?::1\]?|{OWN_HOST})(:.*)?")
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "LOCAL_RANK")
@@ -51,6 +51,10 @@ class LaunchRules:
         launchers = [other for other in self.script.launches if other.tool != "python" or other.place.spreader]
         return len(launchers) <= 1 and not (self.script.unread or situation.uncertain or situation.background)
 
+    def _is_loopback_everywhere(self, address: Word) -> bool:
+        may_change = any(address.line < line < self.launch.line for line in self.script.sourcing_lines)
+        return bool(_LOOPBACK.fullmatch(address.text)) and not may_change and not self.launch.situation.selective
+
     def _spreading(self) -> Iterator[Finding]:
         launch, shape, script = self.launch, self.shape, self.script
         rank, step, name = shape.rank, launch.place.step, f"--{RANK_OPTIONS[launch.tool]}"
@@ -71,7 +75,7 @@ class LaunchRules:
             and not launch.options.get("standalone")
         ):
             yield from self._constant_rank(name)
-        if launch.place.spreader != "srun":
+        if launch.place.spreader != "srun" or launch.situation.selective:
             return
         tasks = step.tasks_per_node
         if tasks and tasks > 1 and shape.nodes != tasks * (step.nodes or 0) and (shape.per_node != 1 or shape.nodes):
@@ -96,6 +100,8 @@ class LaunchRules:
 
     def _constant_rank(self, name: str) -> Iterator[Finding]:
         rank, fix = self.shape.rank, corrections.with_rank_per_node(self.launch)
+        if self.launch.situation.selective and not (rank and rank.value.text == BATCH_RANK):
+            return
         if rank is None:
             # Accelerate's default config file, or a PET_ variable from a sourced file, could hold one.
             severity: Severity = "warning" if self.launch.tool == "accelerate" or not self.shape.nodes else "error"
@@ -120,7 +126,7 @@ class LaunchRules:
                 "With --same_network, Accelerate gives c10d no endpoint, so each node waits on its own localhost:29400."
             )
             yield self._found("rendezvous-no-endpoint", same_network.line, message, fix)
-        elif standalone or (address and _LOOPBACK.fullmatch(address.value.text)):
+        elif standalone or (address and self._is_loopback_everywhere(address.value)):
             # By hand, the first node's own command may well say localhost.
             if self.script.directives or launch.place.spreader:
                 line = standalone.line if standalone else address.value.line if address else 0
@@ -176,7 +182,7 @@ class LaunchRules:
         launch, variables, step = self.launch, self.launch.variables, self.launch.place.step
         address, local_rank = variables.get("MASTER_ADDR"), variables.get("LOCAL_RANK")
         is_distributed = self._is_on_many_nodes and not launch.situation.uncertain
-        if is_distributed and address and _LOOPBACK.fullmatch(address.text):
+        if is_distributed and address and self._is_loopback_everywhere(address):
             message = f"With MASTER_ADDR={shown(address.text)}, each node looks for rank 0 on itself."
             yield self._found(
                 "master-addr-localhost", address.line, message, f"export MASTER_ADDR={corrections.FIRST_NODE}"

@@ -58,6 +58,7 @@ class Script:
     allocation: Allocation
     directives: dict[int, str] = field(default_factory=dict)
     late_directives: dict[int, str] = field(default_factory=dict)
+    misspelt_directives: dict[int, str] = field(default_factory=dict)
     first_command: int = 0
     broken_lines: list[int] = field(default_factory=list)
     # Commands whose name is an option, because the line before did not go on.
@@ -72,6 +73,8 @@ class Script:
     unread: list[str] = field(default_factory=list)
     # The first line from which a file or module that cannot be read may have set anything.
     opaque_from: int | None = None
+    # Lines that source a file which may change what was set before.
+    sourcing_lines: list[int] = field(default_factory=list)
     conda_hooked: bool = False
     bare_conda_activate: int | None = None
 

@@ -31,12 +31,24 @@ def finding_at(
     return script.sources[line // LINES_PER_FILE].finding(rule, line % LINES_PER_FILE, subject, message, fix, severity)
 
 
+def _severity(*directives: str) -> Severity:
+    """The job runs as well without its name, its comment and its mail."""
+    names = (word.text for line in directives for word in directive_words(line, 0) if word.text.startswith("-"))
+    return "warning" if all(re.match(r"--(job-name|comment|mail)|-J", name) for name in names) else "error"
+
+
 def check_lines(script: Script) -> Iterator[Finding]:
     if late := script.late_directives:
         ignored = counted(len(late), "later directive")
         message = f"sbatch stops reading at the command on line {script.first_command}, and ignores {ignored}."
         fix = f"move line {script.first_command} below line {max(late)}"
-        yield finding_at(script, "sbatch-directive-ignored", min(late), "#SBATCH", message, fix)
+        yield finding_at(
+            script, "sbatch-directive-ignored", min(late), "#SBATCH", message, fix, _severity(*late.values())
+        )
+    if misspelt := script.misspelt_directives:
+        message = f"Only #SBATCH starts a directive, so sbatch takes {counted(len(misspelt), 'line')} for comments."
+        fix = re.sub(r"#\s*\w+", "#SBATCH", misspelt[min(misspelt)], count=1)
+        yield finding_at(script, "sbatch-directive-ignored", min(misspelt), "#SBATCH", message, fix, "warning")
     for number, line in script.directives.items():
         words = " ".join(word.text for word in directive_words(line, number))
         if variable := re.search(r"\$(\{\w+\}|\w+|\()", words):
@@ -53,9 +65,8 @@ def check_lines(script: Script) -> Iterator[Finding]:
                 if pattern
                 else f"write the value out, or submit with: sbatch {words} SCRIPT"
             )
-            severity: Severity = "warning" if re.match(r"--(job-name|comment|mail)|-J", words) else "error"
             message = f"sbatch reads this line itself, and takes {variable[0]} as plain text."
-            yield finding_at(script, "sbatch-variable-in-directive", number, "#SBATCH", message, fix, severity)
+            yield finding_at(script, "sbatch-variable-in-directive", number, "#SBATCH", message, fix, _severity(line))
     for number in script.broken_lines:
         fix = re.sub(r"\\\s*(#.*)?$", r"\\", script.excerpt(number))
         message = "Something follows the backslash, so the command ends on this line."

@@ -1,5 +1,6 @@
 """A script's text, before anything in it runs: its parse tree, its continuations and its #SBATCH lines."""
 
+import difflib
 import re
 
 from tree_sitter import Node
@@ -31,6 +32,8 @@ def parse_source(script: Script, source: Source) -> Code:
 
     # The grammar trips over a comment in backticks, which is how people comment a continued line.
     lines = [re.sub(r"`#[^`]*`", "", line) for line in source.lines]
+    # It also trips over a here-document that is sent to the background.
+    lines = [re.sub(r"""(<<-?\s*['"\\]?\w+['"]?[^<&]*(?:>&\d\s*)?)&\s*$""", r"\1", line) for line in lines]
     code = parse(lines)
     literal = [code.of(n).lines for n in _descendants(code.root) if n.type in ("raw_string", "heredoc_body")]
     harmless = {number for span in literal for number in span[:-1]}
@@ -47,11 +50,21 @@ def parse_source(script: Script, source: Source) -> Code:
     return code
 
 
+def _resembles_directive(line: str) -> bool:
+    found = re.match(r"#\s*([A-Z]{5,7})\s+--?\w", line)
+    return bool(found and difflib.get_close_matches(found[1], ["SBATCH"], cutoff=0.8))
+
+
 def read_directives(script: Script, code: Code) -> None:
     comments = {code.of(node).line for node in code.root.children if node.type == "comment"}
+    spaced: dict[int, str] = {}
     for number, line in enumerate(script.sources[0].lines, 1):
         if DIRECTIVE.match(line) and (not script.first_command or number in comments):
             (script.late_directives if script.first_command else script.directives)[number] = line
         elif line.strip() and not line.lstrip().startswith("#"):
             script.first_command = script.first_command or number
+        elif not script.first_command and _resembles_directive(line):
+            (spaced if line[1].isspace() else script.misspelt_directives)[number] = line
+    # Beside directives that count, a blank after the # is how people switch one off.
+    script.misspelt_directives |= {} if script.directives or script.late_directives else spaced
     script.allocation = Allocation.of_directives(script.directives)

@@ -34,13 +34,16 @@ class Topology:
 
 
 def topology_of(launch: Launch, config: Config | None, slots: dict[str, int | None] | None) -> Topology:
-    options, gpus = launch.options, launch.place.step.gpus_per_node
+    options, variables = launch.options, launch.variables
+    # Slurm has exported it, so a plain assignment counts too.
+    hides_gpus = "CUDA_VISIBLE_DEVICES" in variables.values.keys() | variables.unset
+    gpus = None if hides_gpus else launch.place.step.gpus_per_node
     unknown = Option(value=Word.at(UNKNOWN, launch.line), line=launch.line)
 
     def setting(name: str) -> Option | None:
         if option := options.get(name):
             return option
-        if launch.tool == "torchrun" and (word := launch.variables.get(f"PET_{name.upper()}")):
+        if launch.tool == "torchrun" and (word := variables.get(f"PET_{name.upper()}")):
             return Option(value=word, line=word.line)
         if options.incomplete or (options.get("config_file") and not config):
             return unknown

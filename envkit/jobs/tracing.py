@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from envkit.errors import InputError
-from envkit.jobs.allocation import SLURM_FLAGS, Allocation
+from envkit.jobs.allocation import GPU_COUNTS, SLURM_FLAGS, Allocation
 from envkit.jobs.expansion import Code, Variables
 from envkit.jobs.interpreter import MAX_DEPTH, MAX_STEPS, Command, Observer, Shell, Situation, TooComplex
 from envkit.jobs.options import Options, parse_options, vocabulary
@@ -31,6 +31,7 @@ _CONTAINER_FLAGS = (
     "nv nvccli rocm e cleanenv C containall c contain no_home f fakeroot w writable writable_tmpfs u userns compat "
     "no_eval p pid i ipc no_init no_privs sharens unsquash rm it t d privileged init"
 )
+_SSH_FLAGS = "4 6 A a C f G g K k M N n q S s T t V v X x Y y".split()
 _ACTIVATION = re.compile(r"activate(\.sh)?$|conda\.sh$")
 
 
@@ -65,9 +66,11 @@ class _Reader:
 
     def _on_command(self, command: Command) -> None:
         place = self._place
-        self._start(
-            command.words, command, command.variables.for_child(), replace(place, origin=place.origin or command)
-        )
+        words = _with_python(command.words)
+        if words[0] is not command.words[0] and not place.spreader:
+            # The unknown word may hold an srun too.
+            self.script.unread.append(shown(command.words[0].text))
+        self._start(words, command, command.variables.for_child(), replace(place, origin=place.origin or command))
 
     def _start(self, words: Sequence[Word], command: Command, variables: Variables, place: Place) -> None:
         """Look through whatever wraps the program."""
@@ -80,10 +83,11 @@ class _Reader:
             options = parse_options(rest, SLURM_FLAGS)
             step = replace(place, spreader=name, step=self.script.allocation.for_step(options))
             self._start(options.rest, command, _in_task(variables, options), step)
-        elif name in ("mpirun", "mpiexec", "ssh", "pdsh"):
-            step = replace(place, spreader="ssh" if "sh" in name else "mpirun")
-            remote = Variables(per_task=True) if "sh" in name else _in_task(variables, Options())
-            self._start(self._from_program(rest, place), command, remote, step)
+        elif name in ("mpirun", "mpiexec", "mpiexec.hydra", "ibrun", "aprun"):
+            step = replace(place, spreader="mpirun")
+            self._start(self._from_program(rest, place), command, _in_task(variables, Options()), step)
+        elif name in ("ssh", "pdsh"):
+            self._remote(name, rest, command, replace(place, spreader="ssh"))
         elif name in ("apptainer", "singularity", "docker", "podman") and {"exec", "run"} & set(texts[:4]):
             after_verb = rest[min(texts.index(verb) for verb in ("exec", "run") if verb in texts) + 1 :]
             self._enter(name, line, after_verb, command, variables, place)
@@ -116,6 +120,22 @@ class _Reader:
             if _STARTERS.fullmatch(os.path.basename(word.text)) or word.text.endswith((".sh", ".py")):
                 return words[index:]
         return words[-1:] if place.spreader or any(not word.is_known for word in words) else ()
+
+    def _remote(self, name: str, words: Sequence[Word], command: Command, place: Place) -> None:
+        """The words after the host are joined, and read again by a shell there."""
+        options = parse_options(words, _SSH_FLAGS)
+        rest = options.rest
+        # An unknown word among the options may have been the host.
+        may_lack_host = name == "pdsh" or options.incomplete
+        is_program = rest and (re.search(r"[\s/]", rest[0].text) or _STARTERS.fullmatch(rest[0].text))
+        rest = rest if may_lack_host and (is_program or (len(rest) == 1 and not command.stdin)) else rest[1:]
+        if code := Word.join(rest, " ") if rest else command.stdin:
+            situation = replace(command.situation, selective=command.situation.selective or name == "ssh")
+            remote = replace(command, situation=situation)
+            if [word.text for word in rest[:1]] in (["bash"], ["sh"]) and command.stdin:
+                self._shell(rest[1:], remote, Variables(per_task=True), place)
+            else:
+                self._run_child(Code(code), (), remote, Variables(per_task=True), place)
 
     def _launch(
         self, tool: str, line: int, words: Sequence[Word], command: Command, variables: Variables, place: Place
@@ -187,16 +207,31 @@ class _Reader:
             script.written[target.text] = command.stdin
         elif name in ("source", ".", "eval", "module", "ml", "spack") and texts and texts[0] not in ("purge", "list"):
             script.conda_hooked = True
-            if not _ACTIVATION.search(texts[0]) and script.opaque_from is None:
-                script.opaque_from = words[0].line
+            if not _ACTIVATION.search(texts[0]):
+                script.opaque_from = script.opaque_from or words[0].line
+                script.sourcing_lines += [words[0].line] * (name in ("source", ".") and not texts[0].endswith("rc"))
         elif name in ("conda", "mamba", "micromamba") and not script.conda_hooked and not command.situation.uncertain:
-            script.bare_conda_activate = script.bare_conda_activate or words[0].line
+            # A shell that ssh starts reads the user's .bashrc.
+            if place.spreader != "ssh":
+                script.bare_conda_activate = script.bare_conda_activate or words[0].line
         elif name == "cd" and words[1:] and words[1].is_known:
             script.folders[:0] = [folder / os.path.expanduser(texts[0]) for folder in script.folders[:2]]
         elif re.match(r"--\w", name):
             script.orphans.append(words[0].line)
         elif name.endswith((".sh", ".bash", ".slurm")) or (UNKNOWN in name and (place.spreader or words[1:])):
             self._follow(words, command, variables, place)
+        elif name == "sbatch" or ("/" in name and place.spreader and command.situation.background):
+            script.unread.append(shown(name))
+
+
+def _with_python(words: Sequence[Word]) -> Sequence[Word]:
+    """An unknown program that runs a launcher's module is Python."""
+    text = "".join("?" if word.text.endswith(UNKNOWN) else "-" if word.text[:1] == "-" else "w" for word in words)
+    for found in re.finditer(r"\?-{1,3}w", text):
+        start, end = found.span()
+        if words[end - 2].text == "-m" and words[end - 1].text in _MODULES:
+            return [*words[:start], Word.at("python", words[start].line), *words[start + 1 :]]
+    return words
 
 
 def _in_task(variables: Variables, options: Options) -> Variables:
@@ -207,6 +242,9 @@ def _in_task(variables: Variables, options: Options) -> Variables:
     if options.get("N", "nodes", "n", "ntasks", "ntasks_per_node", "w", "nodelist"):
         # A step has its own counts.
         for name in ("SLURM_NNODES", "SLURM_NTASKS", "SLURM_NPROCS"):
+            inside.values.pop(name, None)
+    if options.get(*GPU_COUNTS):
+        for name in ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE", "SLURM_GPUS"):
             inside.values.pop(name, None)
     for name in re.findall(r"(\w+)=", options.text("export")):
         inside.export(name, Word.at(UNKNOWN, 0))

@@ -16,6 +16,8 @@ NAMED = "distributed_type: DEEPSPEED\nnum_processes: 1\ndeepspeed_config:\n  dee
 DEEPSPEED = [
     (f'{{{BATCH}, "train_batch_size": 6}}', "ds-batch-size-mismatch", True),
     (f'{{{BATCH}, "train_batch_size": 8}}', None, False),
+    (f'{{{BATCH}, "train_batch_size": "8"}}', "ds-config-syntax", True),
+    (f'{{{BATCH}, "train_batch_size": 8.0}}', None, False),
     (f"{{{BATCH}, {BATCH}}}", "ds-config-syntax", True),
     (f'{{{BATCH}, "fp16": {{"enabled": True}}}}', "ds-config-syntax", True),
     (f'{{{BATCH}, "bf16": {{"enabled": true}}', "ds-config-syntax", True),
@@ -37,6 +39,8 @@ ACCELERATE = [
     (f"{NAMED}mixed_precision: bf16\n", "accelerate-ds-config-conflict", True),
     (f"{NAMED}  zero3_init_flag: false\n  comms_logger: {{}}\n", "key-in-wrong-file", False),
     (f"{NAMED}num_process: 2\n", "accelerate-unknown-key", True),
+    (NAMED.replace("DEEPSPEED", "deepspeed"), "accelerate-unknown-key", True),
+    ("compute_environment: LOCAL_MACHINE\nnum_processes: 1\n", "accelerate-unknown-key", True),
     (f"{NAMED}dynamo_backend: 'NO'\nrdzv_backend: c10d\nsame_network: true\n", None, False),
 ]
 LOAD = """
@@ -108,6 +112,15 @@ def test_the_vocabulary_is_the_stacks(cpu_stack):
         ),
         ("hostfile", "a slots=8\nb\n", "b", "b slots=8", "hostfile-invalid", 2),
         ("a.yaml", NAMED.replace("DEEPSPEED", "MULTI_GPU"), "MULTI_GPU", "DEEPSPEED", "ds-config-ignored", 4),
+        (
+            "a.yaml",
+            "distributed_type: NO\nnum_machines: '2'\nnum_processes: '3'",
+            "3",
+            "4",
+            "accelerate-process-count",
+            3,
+        ),
+        ("z.json", f'{{{BATCH},\n"train_batch_size": "tbd"}}', "tbd", "auto", "ds-config-syntax", 2),
     ],
 )
 def test_a_rule_and_its_near_miss(tmp_path, name, text, wrong, right, rule, line):
@@ -120,3 +133,10 @@ def test_the_targets_own_release_decides(tmp_path, records):
     config = write(tmp_path / "z.json", f'{{{BATCH}, "compile": {{"backend": "inductor"}}, "elasticity": {{}}}}')
     assert not lint(config).ok
     assert lint(config, prefix=records.prefix).findings == ()
+
+
+@pytest.mark.parametrize("text", ["lr: 1\nnum_processes: 4\n", "lr: 1\nlauncher:\n  distributed_type: FSDP\n"])
+def test_a_programs_own_yaml_is_not_taken_for_accelerates(tmp_path, text):
+    report = lint(write(tmp_path / "train.yaml", text), write(tmp_path / "a.json", '{"distributed_type": "NO"}'))
+    assert report.findings == ()
+    assert {check.name: check.status for check in report.checks} == {"other": "skipped", "accelerate": "passed"}

@@ -17,6 +17,7 @@ ACCELERATE = (
     "accelerate launch --num_machines 2 --num_processes 8 --machine_rank 0 --rdzv_backend c10d --main_process_ip $H"
 )
 ALONE = "torchrun --nproc_per_node=4"
+SIX = 'cat >z.json <<E\n{"train_batch_size": 6, "x": {"stages": 2}}\nE\n'
 # (rule, a script, text in it, and what mends it)
 PAIRS = [
     ("missing-srun", f"{HEAD}time {C10D} a.py", "time", "srun"),
@@ -86,6 +87,72 @@ PAIRS = [
         "B=6",
         "B=8",
     ),
+    (
+        "container-no-gpu",
+        f"{ONE}ml site\nexport CUDA_CACHE=c\napptainer run a.sif {ALONE} a.py",
+        "CUDA_CACHE",
+        "MIOPEN_DB",
+    ),
+    (
+        "node-rank-constant",
+        f"{HEAD}srun $PY -u -m torch.distributed.run {STATIC[9:]} --node_rank 0 a.py",
+        "k 0",
+        "k $R",
+    ),
+    ("sbatch-directive-ignored", f"{ONE}#SBTACH --time=5\n", "#SBTACH", "##SBATCH"),
+    ("sbatch-directive-ignored", f"#!/bin/sh\n# SBATCH -N 2\nsrun {C10D} a.py", "sh\n", "sh\n#SBATCH --nodes 2\n"),
+    (
+        "missing-srun",
+        f'{HEAD}ssh b "cd w; ls *.py"\n{STATIC} --node_rank 0 a.py',
+        "ls *.py",
+        f"{STATIC} --node_rank 1 a.py",
+    ),
+    ("missing-srun", f"{HEAD}srun -r1 -N1 ./worker\n{STATIC} --node_rank 0 a.py", "worker", "worker &"),
+    (
+        "more-procs-than-gpus",
+        f'{ONE}ssh -p 22 -tt localhost "cd w &&" torchrun --nproc_per_node 8 a.py',
+        "node 8",
+        "node 4",
+    ),
+    (
+        "launcher-per-task",
+        f"{HEAD}srun -n 8 bash -c 'true && {C10D.replace('$H', 'n1')} a.py'",
+        "true",
+        "[ $SLURM_LOCALID = 0 ]",
+    ),
+    (
+        "launcher-per-task",
+        f"{HEAD}export H\nsrun -n 8 bash -c 'if [ $SLURM_LOCALID != 0 ]; then date; fi; {C10D} a.py'",
+        "date",
+        "exit 0",
+    ),
+    ("launcher-per-task", f"{ONE}#SBATCH -n 4\nsrun -l {ALONE} a.py", "-l", "$STEP"),
+    (
+        "node-rank-constant",
+        f"{HEAD}export H\nsrun bash -c 'if [ $SLURM_NNODES = 2 ]; then {STATIC} --node_rank 0 a.py; fi'",
+        "$SLURM_NNODES = 2",
+        "$SLURM_NODEID = 0",
+    ),
+    (
+        "master-addr-localhost",
+        f"{HEAD}srun bash -c 'true && {C10D.replace('$H', 'localhost')} a.py'",
+        "true",
+        "test $SLURM_NODEID = 0",
+    ),
+    ("master-addr-localhost", f"{HEAD}source site.sh\nH=localhost\n:\nsrun {C10D} a.py", "\n:", "\n. ./address.sh"),
+    ("more-procs-than-gpus", f"{ONE}N=4\ncd w && cd x && N=8\ntorchrun --nproc_per_node $N a.py", "cd w", "[ -e big ]"),
+    ("more-procs-than-gpus", f"{ONE}N=4\ncd w && N=8\ntorchrun --nproc_per_node $N a.py", "cd w", "grep -q big x"),
+    ("more-procs-than-gpus", f"{ONE}N=4\nf() {{ N=8; }}\nf\ntorchrun --nproc_per_node $N a.py", "N=8", "local N=8"),
+    ("more-procs-than-gpus", f"{ONE}srun --gpus=2 {ALONE} a.py", "gpus=2", "gpus=4"),
+    ("more-procs-than-gpus", f"{ONE}#\n#SBATCH --gpus-per-node=1\n{ALONE} a.py", "\n#\n", "\n#SBATCH hetjob\n"),
+    (
+        "more-procs-than-gpus",
+        f"{ONE}f() {{ torchrun --nproc_per_node $1 a.py; bash -c f; }}\nexport -f f\nsrun bash -c 'f 8'",
+        "f 8",
+        "f 4",
+    ),
+    ("ds-batch-size-mismatch", f"{ONE}{SIX}A=0,1 deepspeed a.py --deepspeed z.json", "A=", "CUDA_VISIBLE_DEVICES="),
+    ("ds-batch-size-mismatch", f"{ONE}{SIX}{ALONE} a.py --deepspeed z.json", '"x"', '"pipeline"'),
 ]
 WORKING = [
     f"{HEAD}for n in $(scontrol show hostnames); do\n srun -N1 -w $n {STATIC} --node_rank $i a.py &\n"
@@ -93,6 +160,11 @@ WORKING = [
     f"{HEAD}echo $H slots=4 >hosts\ndeepspeed --hostfile hosts --num_nodes 2 a.py",
     f'{HEAD}if [ "$SLURM_NNODES" -eq 1 ]; then {ALONE} --standalone a.py; else srun {C10D} a.py; fi',
     f"{HEAD}source site.sh\nsrun uv run {C10D} $MORE a.py",
+    f'{HEAD}ssh -o A=b $W "conda activate x; {STATIC} --node_rank 1 a.py" &\n{STATIC} --node_rank 0 a.py',
+    f"{HEAD}ssh $W bash -s <<E &\n{STATIC} --node_rank 1 a.py\nE\n{STATIC} --node_rank 0 a.py",
+    f"{HEAD}$RUN -m torch.distributed.run {C10D[9:]} a.py",
+    f"{ONE}srun --gpus=2 bash -c 'torchrun --nproc_per_node=$SLURM_GPUS_ON_NODE a.py'",
+    f"{ONE}# SBATCH --exclusive\n{ALONE} a.py",
     f"{HEAD}mpirun -np 8 -x MASTER_ADDR=$H bash absent.sh",
     f"{HEAD}srun -N1 -n1 ray start --head --node-ip-address=localhost &\nsrun --overlap -N1 python a.py",
     f'{HEAD}srun --container-image=a.sqsh -l bash -c "python -m torch.distributed.run {C10D[9:]} a.py"',
@@ -122,6 +194,24 @@ def test_a_rule_and_its_near_miss(tmp_path, rule, script, wrong, right):
 @pytest.mark.parametrize("script", WORKING)
 def test_working_idioms_are_quiet(tmp_path, script):
     assert rules(tmp_path, script) == []
+
+
+@pytest.mark.parametrize(
+    ("script", "fatal", "mild"),
+    [
+        (f"{ONE}date\n#SBATCH --mail-type=END\n#SBATCH --mem=9G", "--mem=9G", "-J name"),
+        (f"{HEAD}export A=1\nsrun apptainer exec --nv -e a.sif python a.py", "A=1", "APPTAINERENV_WORLD_SIZE=2"),
+    ],
+)
+def test_what_may_well_run_is_only_a_warning(tmp_path, script, fatal, mild):
+    reports = [lint(write(tmp_path / "job.sbatch", text)) for text in (script, script.replace(fatal, mild))]
+    assert [[finding.severity for finding in report.findings] for report in reports] == [["error"], ["warning"]]
+
+
+@pytest.mark.parametrize("start", ["srun ./worker &", "sbatch <<E\n#!/bin/sh\ntorchrun a.py\nE"])
+def test_a_launch_that_is_not_followed_is_called_unchecked(tmp_path, start):
+    report = lint(write(tmp_path / "job.sbatch", HEAD + start))
+    assert [(check.name, check.status) for check in report.checks] == [("script", "passed"), ("launch", "skipped")]
 
 
 def test_a_second_script_is_followed_or_called_unchecked(tmp_path):
