@@ -188,8 +188,8 @@ def _check(outcome: process.Outcome, what: str) -> None:
 def _refuse_newer_glibc(pins: Sequence[Pin]) -> None:
     glibc = glibc_version()
     for pin in pins:
-        for name, _, spec in (dependency.partition(" ") for dependency in pin.depends or ()):
-            if name == "__glibc" and glibc and not version_satisfies("conda", glibc, spec):
+        for spec in (text.removeprefix("__glibc").strip() for text in pin.depends or () if text.startswith("__glibc")):
+            if glibc and not version_satisfies("conda", glibc, spec):
                 raise EnvkitError(
                     f"this host has glibc {glibc}, but {pin.name} {pin.version} needs {spec.split(',')[0]}. "
                     f"Use the Apptainer image, which brings its own, or lock for this host: envkit lock --glibc {glibc}"

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from envkit.checks.fixes import Fixes
 from envkit.findings import Clues, Finding
 from envkit.findings.model import first_few
 from envkit.installed.model import Inventory, Package
-from envkit.locks.conda_spec import dependency_name
+from envkit.locks.conda_spec import dependency_name, pin_from_spec
 from envkit.names import (
     Manager,
     build_satisfies,
@@ -18,7 +19,8 @@ from envkit.names import (
     version_satisfies,
 )
 
-_CONDA_SPEC = re.compile(r"\s*([^\s\[]*)\s*([^\s\[]*)")
+# Most packages share a few requirements.
+_parsed = lru_cache(maxsize=None)(pin_from_spec)
 _ONLY_FOR_AN_EXTRA = re.compile(r";.*\bextra\s*==")
 # Releases that break with a later major version of another package, and do not say so:
 # (package, its first release that copes, the other package, its breaking major version)
@@ -40,7 +42,7 @@ def check_requirements(inventory: Inventory, fixes: Fixes, *, is_locked: bool) -
     for (manager, name), group in by_need.items():
         _, _, requirement, wanter, found = group[0]
         needs = first_few([f"{package.name} {package.version} needs {text}" for _, _, text, package, _ in group])
-        state = f"{found.version} is installed" if found else "it is not installed"
+        state = f"{found.label.partition(' ')[2]} is installed" if found else "it is not installed"
         special = found and (
             (name == "numpy" and numbers(found.version) >= (2,) and "<2" in requirement)
             or (name == "pydantic" and wanter.key[1] == "deepspeed")
@@ -70,14 +72,16 @@ def _conda_unmet(inventory: Inventory) -> Iterator[_Unmet]:
             # conda adds pip to Python's needs, and other clients do not. A condition is the solver's business.
             if name.startswith("__") or (package.name, name) == ("python", "pip") or "[" in spec or ";" in spec:
                 continue
-            wanted = _CONDA_SPEC.match(spec.rpartition("::")[2][len(name) :])
-            version, build = wanted.groups() if wanted else ("", "")
-            if not found and spec in package.depends:
-                yield "conda", name, spec, package, None
-            elif found and not (
-                version_satisfies("conda", found.version, version) and build_satisfies(found.build, build)
-            ):
+            if not _meets(found, spec) if found else spec in package.depends:
                 yield "conda", name, spec, package, found
+
+
+def _meets(package: Package, spec: str) -> bool:
+    try:
+        wanted = _parsed(spec)
+    except ValueError:
+        return True
+    return version_satisfies("conda", package.version, wanted.spec) and build_satisfies(package.build, wanted.build)
 
 
 def _pip_unmet(inventory: Inventory) -> Iterator[_Unmet]:

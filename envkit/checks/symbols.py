@@ -9,6 +9,7 @@ from envkit.checks.fixes import Fixes
 from envkit.files import is_inside
 from envkit.findings import Clues, Finding
 from envkit.findings.model import first_few
+from envkit.installed.builds import search_binary
 from envkit.installed.linking import MPI_LIBRARY, Linking
 from envkit.installed.loader import Trace, needed_by
 from envkit.installed.model import Inventory, Package
@@ -185,9 +186,8 @@ class SymbolRules:
         suspects = [path for path in (file, *needs) if os.path.realpath(path) in self._altered]
         outsider = next(filter(None, (fix_for_outsider(path, self._variables) for path in (*needs, file))), None)
         rule, subject, fix = "symbol-undefined", self._name(file), self._reinstall((suspects or [file])[0])
-        message = (
-            f"{file} needs the symbol {symbol}, which {provider or 'none of its libraries'} should have and does not."
-        )
+        lack = f"{provider} should have and does not" if provider else "none of its libraries has"
+        message = f"{file} needs the symbol {symbol}, which {lack}."
         topics = self._topics(file, *needs)
         explains = frozenset[str]()
         if trace is self._linking.mpi:
@@ -226,4 +226,9 @@ class SymbolRules:
             stem = name.partition(".so")[0].removeprefix("lib").lower()
             if len(stem) > 2 and word.startswith(stem):
                 return trace.loaded.get(name, name)
+        # Open MPI 4.0 keeps its PMIx inside a plugin: the file with the most symbols of the same family.
+        family = re.escape(symbol.partition("_")[0])
+        plugins = [path for name, path in trace.loaded.items() if name.startswith(f"mca_{family}_") and path != file]
+        if plugins:
+            return max(plugins, key=lambda path: len(search_binary(path, rb"\0(%s_\w+)" % family.encode())))
         return " or ".join(trace.loaded.get(name, name) for name in needs[:3]) or None

@@ -136,3 +136,14 @@ def test_an_explicit_list_leaves_requirements_as_they_were_before_the_channel_re
     records.conda("linker", "2", requested_spec=asked.format("linker", "2"))
     (finding,) = envkit_json("doctor", "-p", records.prefix, "--only", "packages").findings
     assert (finding["rule"], finding["severity"]) == ("requirement-unmet", severity)
+
+
+@pytest.mark.parametrize(("spec", "is_met"), [
+    ("low ==1.2=*_0", True), ("low 1.2 h1_*", True), ("low=1.2=h1_0", True), ("low >= 1, <2", True), ("low 1.*", True),
+    ("low ==1.2=*_7", False), ("low 1.2 other", False), ("low>=2", False),
+])  # fmt: skip
+def test_a_conda_requirement_in_each_spelling(records, spec, is_met):
+    records.conda("low", "1.2", "h1_0")
+    records.conda("high", "1", depends=[spec])
+    run = envkit_json("doctor", "-p", records.prefix, "--only", "packages")
+    assert run.problems == ([] if is_met else [("requirement-unmet", "low")])

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import ssl
 import subprocess
 
 import pytest
@@ -79,7 +80,9 @@ def test_mixed_open_mpi_is_one_finding_with_the_file_and_the_symbol(make_conda_e
     write((old / name).resolve(), (new / name).read_bytes(), 0o755)
     (finding,) = envkit_json("doctor", "-p", old).findings
     assert finding["rule"] == "mpi-init-failed"
-    assert all(word in finding["message"] for word in ("libmca_common_dstore.so.1", "symbol pmix_", "libpmix.so"))
+    assert all(
+        word in finding["message"] for word in ("libmca_common_dstore.so.1", "symbol pmix_", "mca_pmix_pmix3x.so")
+    )
 
 
 def healthy_venv(folder, make_conda_env, conda_tools):
@@ -104,6 +107,8 @@ def healthy_mpich_by_conda(folder, make_conda_env, conda_tools):
 
 def healthy_old_python_by_micromamba(folder, make_conda_env, conda_tools):
     options = ["-qy", "-p", folder, "-r", folder.with_name("root"), "-c", "conda-forge"]
+    # It would trust only the certificates of the environment that it lies in.
+    options += ["--ssl-verify", ssl.get_default_verify_paths().cafile]
     succeed(conda_tools / "micromamba", "create", *options, "python=3.7", "numpy", "pip")
     return folder
 
