@@ -51,6 +51,14 @@ class LaunchRules:
         launchers = [other for other in self.script.launches if other.tool != "python" or other.place.spreader]
         return len(launchers) <= 1 and not (self.script.unread or situation.uncertain or situation.background)
 
+    @property
+    def _blocks_its_peers(self) -> bool:
+        """Nodes get an srun each, and nothing is sent to the background."""
+        script, launch = self.script, self.launch
+        overlaps = any(re.search(r"(?<![&>|<])&(?![&>])", source.text) for source in script.sources)
+        is_one_of_many = launch.place.step.nodes == 1 and (script.allocation.nodes or 0) >= (self.shape.nodes or 0) > 1
+        return is_one_of_many and not (overlaps or script.unread or self.shape.spreads_itself)
+
     def _is_loopback_everywhere(self, address: Word) -> bool:
         may_change = any(address.line < line < self.launch.line for line in self.script.sourcing_lines)
         return bool(_LOOPBACK.fullmatch(address.text)) and not may_change and not self.launch.situation.selective
@@ -97,6 +105,9 @@ class LaunchRules:
             yield self._found(
                 "rendezvous-timeout", option.line if option else 0, message, "give it $SLURM_NNODES nodes"
             )
+        elif self._blocks_its_peers:
+            message = f"It waits for {shape.nodes} nodes, and the script waits for it before it starts the next."
+            yield self._found("rendezvous-timeout", 0, message, "end this srun with &, and put wait after the last one")
 
     def _constant_rank(self, name: str) -> Iterator[Finding]:
         rank, fix = self.shape.rank, corrections.with_rank_per_node(self.launch)

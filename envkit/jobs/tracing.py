@@ -132,7 +132,7 @@ class _Reader:
         if code := Word.join(rest, " ") if rest else command.stdin:
             situation = replace(command.situation, selective=command.situation.selective or name == "ssh")
             remote = replace(command, situation=situation)
-            if [word.text for word in rest[:1]] in (["bash"], ["sh"]) and command.stdin:
+            if command.stdin and rest and os.path.basename(rest[0].text) in ("bash", "sh"):
                 self._shell(rest[1:], remote, Variables(per_task=True), place)
             else:
                 self._run_child(Code(code), (), remote, Variables(per_task=True), place)

@@ -151,6 +151,14 @@ PAIRS = [
         "f 8",
         "f 4",
     ),
+    ("rendezvous-timeout", f"{HEAD}for n in a b; do\nsrun -N1 -w $n {C10D} a.py 2>&1\ndone\nwait", "&1", "&1 &"),
+    (
+        "rendezvous-timeout",
+        f"{HEAD}for n in a b; do\nsrun -N1 -w $n sh <<E\n{C10D} a.py\nE\ndone\nwait",
+        "<<E",
+        "<<E &",
+    ),
+    ("more-procs-than-gpus", f"{ONE}ssh $W /bin/bash <<E\ntorchrun --nproc_per_node 8 a.py\nE", "node 8", "node 4"),
     ("ds-batch-size-mismatch", f"{ONE}{SIX}A=0,1 deepspeed a.py --deepspeed z.json", "A=", "CUDA_VISIBLE_DEVICES="),
     ("ds-batch-size-mismatch", f"{ONE}{SIX}{ALONE} a.py --deepspeed z.json", '"x"', '"pipeline"'),
 ]
