@@ -1,6 +1,7 @@
 """envkit as users install it, used from outside the checkout."""
 
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -67,3 +68,25 @@ def test_every_dependency_has_a_wheel_for_glibc_2_17(sources, tmp_path, python):
     platforms = [f"--platform={tag}_x86_64" for tag in ("manylinux2014", "manylinux_2_17", "manylinux1")]
     options = ["--only-binary=:all:", f"--python-version={python}", *platforms, "--dest", tmp_path]
     assert "py_rattler" in succeed(sys.executable, "-m", "pip", "download", *options, sources["wheel"])
+
+
+def test_on_an_old_cluster(sources, conda_tools, cpu_stack, tmp_path):
+    """conda's Python, moved onto the real glibc 2.17 of conda's sysroot."""
+    tool = tmp_path / "tool"
+    packages = ["-c", "conda-forge", "python=3.12", "pip", "sysroot_linux-64=2.17", "patchelf"]
+    succeed(conda_tools / "conda", "create", "-qy", "--copy", "-p", tool, *packages, env={"CONDA_OVERRIDE_GLIBC": 2.17})
+    old = tool / "x86_64-conda-linux-gnu/sysroot/lib64"
+    patch = ["--set-interpreter", old / "ld-linux-x86-64.so.2", "--force-rpath", "--set-rpath", f"{old}:{tool}/lib"]
+    succeed(tool / "bin/patchelf", *patch, tool / "bin/python3.12")
+    succeed(tool / "bin/python", "-m", "pip", "install", sources["wheel"])
+
+    def run(*arguments):
+        return subprocess.run([tool / "bin/envkit", *arguments], cwd="/", capture_output=True, text=True, timeout=120)
+
+    refused = run("sync", "--stack", "cuda12", "-p", tmp_path / "stack")
+    assert refused.returncode == 2 and "has glibc 2.17" in refused.stderr and "Apptainer" in refused.stderr
+    assert "fetching" not in refused.stderr and not (tmp_path / "stack").exists()
+    assert "glibc-too-old" in run("doctor", "-p", cpu_stack).stdout
+    assert run("lint", ROOT / "tests/jobs/cases/healthy-lint-2/job.sbatch").returncode == 0
+    assert run("explain", ROOT / "tests/logs/cases/healthy-explain/job.log").returncode == 0
+    shutil.rmtree(tmp_path)

@@ -65,6 +65,10 @@ def _finding(events: list[Event], log: Log, diagnosis: Diagnosis | None) -> Find
     first, cause = events[0], events[0].cause
     rule, message, fix = cause.rule, cause.message, cause.fix
     followed = diagnosis.followed if diagnosis else []
+    if rule == "mpi-init-failed" and {"mpi-framework", "mpi-component"} <= log.facts.keys():
+        framework, component = (log.facts[name][0].value for name in ("mpi-framework", "mpi-component"))
+        message += f" Open MPI was asked for the {framework} component {component}, which it cannot open."
+        fix = f"unset OMPI_MCA_{framework}, or take {component} out of --mca and ~/.openmpi/mca-params.conf"
     if not rule:
         rule, message, fix = _unexplained(first, followed)
     elif rule == "collective-timeout":

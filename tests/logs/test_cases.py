@@ -114,6 +114,7 @@ def timeout(rank, number=900, operation="ALLREDUCE"):
         ("nranks 2\n" + timeout(0, 1) + timeout(1, 1), "nccl-p2p-hang", "NCCL_P2P_DISABLE"),
         ("nranks 4\n" + timeout(0, 1) + timeout(1, 1), "collective-timeout", "Rank 2-3 reported nothing"),
         (case("mpi-init-failed-2"), "mpi-init-failed", "fell back to MPI"),
+        ("Framework: pml\nComponent: yalla\nMPI_INIT failed\n", "mpi-init-failed", "unset OMPI_MCA_pml"),
         (case("rendezvous-timeout"), "rendezvous-timeout", "Line 4 warns that master_addr was ignored"),
     ],
 )
