@@ -8,7 +8,7 @@ from benchmarks._common import alternate, conda, installed_envkit, stack, table
 from envkit.installed.disk import read_promises
 from envkit.installed.inventory import read_inventory
 from envkit.installed.target import Target
-from envkit.parallel import THREADS
+from envkit.parallel import CORES
 from tests.support import ROOT
 
 HASH = f"""
@@ -21,7 +21,7 @@ def digest(paths):
             while block := stream.read(2**20):
                 state.update(block)
 paths = open(sys.argv[1]).read().splitlines()
-list(ThreadPoolExecutor({THREADS}).map(digest, [paths[start : start + 64] for start in range(0, len(paths), 64)]))
+list(ThreadPoolExecutor({CORES}).map(digest, [paths[start : start + 64] for start in range(0, len(paths), 64)]))
 """
 
 

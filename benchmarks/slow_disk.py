@@ -16,8 +16,9 @@ SHIM = r"""
 static void pay(const char *path) {
     static int counter;
     if (!path || strncmp(path, PREFIX, strlen(PREFIX))) return;
+    if (getenv("DELAY")) { usleep(atoi(getenv("DELAY"))); return; }
     if (!counter) counter = syscall(SYS_openat, -100, COUNTER, 02001);
-    if (write(counter, ".", 1)) usleep(atoi(getenv("DELAY")));
+    if (write(counter, ".", 1) != 1) abort();
 }
 #define SLOW(name) long name(const char *path, long a, long b) { \
     static long (*real)(); if (!real) real = dlsym(RTLD_NEXT, #name); pay(path); return real(path, a, b); }
@@ -33,9 +34,9 @@ def main():
         for only in ("packages", "packages,files"):
             command = installed_envkit("diff", "--stack", "cuda12", "--prefix", prefix, "--only", only)
             counter.write_text("")
-            once(command, {"LD_PRELOAD": shim, "DELAY": 0})
+            once(command, {"LD_PRELOAD": shim})
             count = counter.stat().st_size
-            delays = {delay: ["env", f"LD_PRELOAD={shim}", f"DELAY={delay}", *command] for delay in (0, 1000)}
+            delays = {"plain": command, "slow": ["env", f"LD_PRELOAD={shim}", "DELAY=1000", *command]}
             (plain, _), (slow, _) = alternate(delays, runs=3).values()
             rows.append(
                 (f"`--only {only}`", f"{count:,}", f"{plain:.2f}", f"{slow:.2f}", f"{plain + count / 1000:.1f}")

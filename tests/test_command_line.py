@@ -9,11 +9,11 @@ import pytest
 import typer
 
 from envkit import __version__
-from envkit.cli import app
+from envkit.cli import build_app
 from tests.fakes import make_venv
 from tests.support import clean_variables, envkit, envkit_command
 
-COMMANDS = [name for name, command in typer.main.get_command(app).commands.items() if not command.hidden]
+COMMANDS = [name for name, command in typer.main.get_command(build_app()).commands.items() if not command.hidden]
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -1,7 +1,7 @@
 """Requirements that the installed versions do not meet."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from envkit.checks.fixes import Fixes
@@ -9,6 +9,7 @@ from envkit.findings import Clues, Finding
 from envkit.findings.model import first_few
 from envkit.installed.model import Inventory, Package
 from envkit.locks.conda_spec import dependency_name, pin_from_spec
+from envkit.locks.model import Coverage, Lock, Pin
 from envkit.names import (
     Manager,
     build_satisfies,
@@ -34,10 +35,9 @@ _RULE_BY_PACKAGE = {"numpy": "numpy2-incompatible", "pydantic": "pydantic-mismat
 _Unmet = tuple[Manager, str, str, Package, Package | None]
 
 
-def check_requirements(inventory: Inventory, fixes: Fixes, *, is_locked: bool) -> Iterator[Finding]:
-    """`is_locked`: a solved lock vouches for conda's packages."""
+def check_requirements(inventory: Inventory, lock: Lock | None, fixes: Fixes) -> Iterator[Finding]:
     by_need: dict[tuple[Manager, str], list[_Unmet]] = {}
-    for unmet in (*_conda_unmet(inventory), *_pip_unmet(inventory)):
+    for unmet in (*_conda_unmet(inventory, lock.solved if lock else ()), *_pip_unmet(inventory)):
         by_need.setdefault(unmet[:2], []).append(unmet)
     for (manager, name), group in by_need.items():
         _, _, requirement, wanter, found = group[0]
@@ -50,7 +50,7 @@ def check_requirements(inventory: Inventory, fixes: Fixes, *, is_locked: bool) -
         topics = frozenset({name, likely_pypi_name(name) or name})
         sole_wanter = {f"needs of {wanter.key[1]}"} if len(group) == 1 else set()
         uncorrected = found and found.from_explicit_list and all(unmet[3].from_explicit_list for unmet in group)
-        if uncorrected and is_locked:
+        if uncorrected and lock and lock.conda is Coverage.LOCKED:
             continue
         state += ". Both come from an explicit list, and the channel may have relaxed this since" * bool(uncorrected)
         yield Finding(
@@ -63,14 +63,22 @@ def check_requirements(inventory: Inventory, fixes: Fixes, *, is_locked: bool) -
         )
 
 
-def _conda_unmet(inventory: Inventory) -> Iterator[_Unmet]:
+def _conda_unmet(inventory: Inventory, solved: Sequence[Pin]) -> Iterator[_Unmet]:
     installed = {package.name: package for package in inventory.conda}
+    # What the solver has proved needs no second proof, and conda's version rules are slow to load.
+    proved = {
+        pin.name: {*(pin.depends or ()), *same.constrains}
+        for pin in solved
+        if (same := installed.get(pin.name)) and (same.version, same.build) == (pin.version, pin.build)
+    }
     for package in inventory.conda:
         for spec in (*package.depends, *package.constrains):
             name = dependency_name(spec)
             found = installed.get(name)
             # conda adds pip to Python's needs, and other clients do not. A condition is the solver's business.
             if name.startswith("__") or (package.name, name) == ("python", "pip") or "[" in spec or ";" in spec:
+                continue
+            if name in proved and spec in proved.get(package.name, ()):
                 continue
             if not _meets(found, spec) if found else spec in package.depends:
                 yield "conda", name, spec, package, found

@@ -11,8 +11,8 @@ from envkit.checks.ranking import causes_first
 from envkit.findings import Check, Finding, Report
 from envkit.findings.model import counted, status_of
 from envkit.findings.selection import Selection
-from envkit.locks.model import Coverage, Lock
-from envkit.parallel import overlapped
+from envkit.locks.model import Lock
+from envkit.parallel import THREADS, overlapped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ def _packages(facts: Facts, lock: Lock | None, fixes: Fixes) -> Verdict:
     findings = (
         *check_records(inventory, unfinished_work(facts.target), fixes),
         *(check_against_lock(lock, inventory, fixes) if lock else ()),
-        *check_requirements(inventory, fixes, is_locked=bool(lock and lock.conda is Coverage.LOCKED)),
+        *check_requirements(inventory, lock, fixes),
     )
     return Verdict(findings=findings, detail=f"{len(inventory.conda)} from conda, {len(inventory.pip)} from pip")
 
@@ -167,7 +167,7 @@ def gather(facts: Facts, lock: Lock | None, fixes: Fixes, selection: Selection) 
         return Check(name=name, status=status, seconds=seconds, detail=verdict.detail), verdict.findings
 
     # Most of them wait for the disk or for child processes.
-    results = overlapped(run, filter(selection.lists, _CHECKS), at_once=True)
+    results = overlapped(run, filter(selection.lists, _CHECKS), at_once=THREADS)
     return [check for check, _ in results], [finding for _, findings in results for finding in findings]
 
 

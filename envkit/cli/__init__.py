@@ -1,36 +1,30 @@
 """The command line. Commands import what they need when they run, so each pays only for itself."""
 
 import gc
+import importlib
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
 from envkit import __version__
-from envkit.cli import cluster, diff, doctor, explain, freeze, lint, lock, rules, sbatch, smoke, snapshot, sync, verify
 from envkit.cli.output import complain
 from envkit.errors import EnvkitError
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (
-    doctor.doctor,
-    diff.diff,
-    smoke.smoke,
-    verify.verify,
-    cluster.cluster,
-    explain.explain,
-    lint.lint,
-    sync.sync,
-    lock.lock,
-    freeze.freeze,
-    snapshot.snapshot,
-    rules.rules,
-):
-    app.command()(command)
-app.command(cls=sbatch.SbatchCommand)(sbatch.sbatch)
-app.command(hidden=True)(cluster.node)
+# Each is a function in the module of its name, but for the hidden one that `cluster` starts on the nodes.
+COMMANDS = "doctor diff smoke verify cluster explain lint sbatch sync lock freeze snapshot rules node".split()
+
+
+def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_options)
+    for name in commands:
+        module = importlib.import_module(f"envkit.cli.{'cluster' if name == 'node' else name}")
+        app.command(cls=getattr(module, "Command", None), hidden=name == "node")(getattr(module, name))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -39,7 +33,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -62,12 +55,19 @@ def main() -> None:
     _restore_variables()
     # Records become a great many small objects with no cycles, and searching those for cycles is slow.
     gc.set_threshold(500_000)
+    # A check that waits for a child or the disk should not also wait long for its turn.
+    sys.setswitchinterval(0.0005)
     # Leaving by an exception ends the child processes and removes scratch folders.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["lock"]:
+        from envkit.cli.lock import with_upgrade_value
+
+        arguments = with_upgrade_value(arguments)
     try:
-        app(lock.with_upgrade_value(sys.argv[1:]), prog_name="envkit")
+        build_app([name for name in arguments[:1] if name in COMMANDS] or COMMANDS)(arguments, prog_name="envkit")
     except EnvkitError as error:
         complain(str(error))
         sys.exit(2)

@@ -10,8 +10,6 @@ from envkit.errors import EnvkitError
 
 def with_upgrade_value(arguments: list[str]) -> list[str]:
     """typer has no option whose value is optional, so a bare --upgrade is given one."""
-    if arguments[:1] != ["lock"]:
-        return arguments
     following = [*arguments[1:], "-"]
     return [
         "--upgrade=*" if argument == "--upgrade" and after.startswith("-") else argument

@@ -15,7 +15,7 @@ class Launcher(str, Enum):
     srun = "srun"
 
 
-class SbatchCommand(TyperCommand):
+class Command(TyperCommand):
     """Sorts the arguments into envkit's own, sbatch's, and the command after `--`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -12,10 +12,11 @@ from typing import Literal, NamedTuple
 from envkit.files import is_inside, read_head
 from envkit.installed.contents import Promise, promised_files
 from envkit.installed.model import Inventory, Package
-from envkit.parallel import overlapped
+from envkit.parallel import CORES, overlapped
 
 Fault = Literal["missing", "kind", "copied-link", "truncated", "altered", "unusable", "outside", "interpreter", "wheel"]
 _BATCH = 400
+_LARGE = 2**20
 _LINKED_OUT = "is a link that leads out of the environment"
 _EMPTY_SHA256 = hashlib.sha256().hexdigest()
 _INTERPRETER = re.compile(rb"""\A(?:#! ?|#!/bin/sh\n'''exec' ["']?)(/[^\n"']*?)/bin/python[\d.]*\b""")
@@ -56,12 +57,11 @@ def survey_disk(inventory: Inventory, promises: list[tuple[Package, list[Promise
             claims.setdefault(promise.path, []).append(promise)
     surveyor = _Surveyor(str(inventory.prefix), claims, deep)
     surveyor.look_at_folders({path.rpartition("/")[0] for path in claims})
-    ordered = list(claims.values())
-    # The largest files go first and alone, so that no thread is left with all of them.
-    large = sorted((c for c in ordered if deep and (c[0].size or 0) > 2**23), key=lambda c: -(c[0].size or 0))
-    small = [c for c in ordered if (c[0].size or 0) <= 2**23] if large else ordered
-    batches = [[claim] for claim in large] + [small[start : start + _BATCH] for start in range(0, len(small), _BATCH)]
-    found = {damage.path: damage for batch in overlapped(surveyor.examine, batches, at_once=deep) for damage in batch}
+    # Large files go one to a core, the largest first. Small ones are mostly Python's work, and share one.
+    large = sorted((c for c in claims.values() if deep and (c[0].size or 0) > _LARGE), key=lambda c: -(c[0].size or 0))
+    small = [c for c in claims.values() if (c[0].size or 0) <= _LARGE] if large else list(claims.values())
+    shares = overlapped(surveyor.examine_all, [small, *([claim] for claim in large)], at_once=CORES)
+    found = {damage.path: damage for share in shares for damage in share}
     damage = []
     for package, listed in promises if found else ():
         own = [found[promise.path] for promise in listed if promise.path in found]
@@ -112,7 +112,11 @@ class _Surveyor:
             return Damage("unusable", folder, f"lies under {folder}, which cannot be entered")
         return None
 
-    def examine(self, batch: Iterable[Sequence[Promise]]) -> list[Damage]:
+    def examine_all(self, claims: Sequence[Sequence[Promise]]) -> list[Damage]:
+        batches = [claims[start : start + _BATCH] for start in range(0, len(claims), _BATCH)]
+        return [damage for batch in overlapped(self._examine_batch, batches) for damage in batch]
+
+    def _examine_batch(self, batch: Iterable[Sequence[Promise]]) -> list[Damage]:
         found = []
         for claims in batch:
             damage = self._examine(claims[0])
@@ -223,9 +227,13 @@ class _Surveyor:
 
 def sha256_of(path: str) -> str:
     digest = hashlib.sha256()
-    with open(path, "rb", buffering=0) as stream:
-        while block := stream.read(2**18):
+    # Not `open`, whose extra system calls count when most files are small.
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        while block := os.read(descriptor, 2**18):
             digest.update(block)
+    finally:
+        os.close(descriptor)
     return digest.hexdigest()
 
 

@@ -1,6 +1,5 @@
 """Everything that is installed in a target, from its records alone."""
 
-import hashlib
 import os
 import re
 from dataclasses import replace
@@ -14,7 +13,7 @@ from envkit.installed.model import BrokenRecord, Inventory, Package
 from envkit.installed.target import Target
 from envkit.names import numbers
 
-_PROVIDED = re.compile(r"^lib/python[^/]+/site-packages/[^/\n]+\.(?:dist-info|egg-info|egg)(?=/|$)", re.MULTILINE)
+_PROVIDED = re.compile(r"\n(lib/python[^/]+/site-packages/[^/\n]+\.(?:dist-info|egg-info|egg))(?=/|$)", re.MULTILINE)
 
 
 def read_inventory(target: Target) -> Inventory:
@@ -24,10 +23,8 @@ def read_inventory(target: Target) -> Inventory:
     settings = venv_settings(prefix)
     python = _python_version(target, conda, settings)
     sites = site_folders(prefix, python)
-    provided = {
-        package.name: tuple(f"{prefix}/{path}" for path in dict.fromkeys(_PROVIDED.findall("\n".join(package.files))))
-        for package in conda
-    }
+    listed = {package.name: _PROVIDED.findall("\n".join(("", *package.files))) for package in conda}
+    provided = {name: tuple(f"{prefix}/{path}" for path in dict.fromkeys(paths)) for name, paths in listed.items()}
     owners = {path: package for package in conda for path in provided[package.name]}
     found = read_distributions(sites)
     distributions = [_with_owner(record, owners, prefix) for record in found if isinstance(record, Package)]
@@ -83,6 +80,8 @@ def _with_owner(distribution: Package, owners: dict[str, Package], prefix: Path)
     if owner is None:
         return distribution
     if distribution.installer not in ("", "conda"):
+        import hashlib
+
         # Either pip reinstalled the same version, or conda's package was built with this file.
         path = f"{distribution.record}/INSTALLER"
         promise = next((promise for promise in promised_files(owner, prefix) if promise.path == path), None)

@@ -12,7 +12,7 @@ from envkit.installed.loader import Trace, library_path, trace
 from envkit.installed.model import Inventory, Package
 from envkit.installed.target import Target
 from envkit.names import pypi_name
-from envkit.parallel import overlapped
+from envkit.parallel import THREADS, overlapped
 
 MPI_LIBRARY = re.compile(r"lib(mpi|mpich|mpi_cray|mpi_ibm|mpi_gnu\w*)\.so")
 _EXTENSION = re.compile(r"\.(?:cpython-(\d+)\w*-[\w-]+|abi3)\.so$")
@@ -65,7 +65,7 @@ def survey_linking(
     job_roots += [path for package in torch_first for path in extensions[package]] + mpi_roots
     rest = [path for package, paths in extensions.items() if package not in (*on_torch, mpi4py) for path in paths]
     sets = [job_roots, *(rest[start : start + _ROOTS_PER_TRACE] for start in range(0, len(rest), _ROOTS_PER_TRACE))]
-    job, *others = overlapped(run, sets, at_once=True)
+    job, *others = overlapped(run, sets, at_once=THREADS)
     mpi = run([*mpi_roots, *_plugins(run(mpi_roots), target)]) if mpi_roots else None
     # A damaged file can crash the loader. Asked about each package alone, it shows which.
     for failed in [one for one in (job, *others) if one.failure and len({owners.get(r) for r in one.roots}) > 1]:

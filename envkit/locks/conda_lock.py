@@ -34,6 +34,7 @@ class _Channel(msgspec.Struct):
 
 class _Metadata(msgspec.Struct):
     channels: list[_Channel | str] = []
+    custom_metadata: Any = None
 
 
 class _Document(msgspec.Struct):
@@ -66,7 +67,9 @@ def read_conda_lock(raw: dict[str, Any], source: Source) -> Lock:
         pins.setdefault(pin.key, replace(pin, optional=row.category not in categories))
     present = sorted({row.category for row, _ in ours})
     selection = f", categories {', '.join(c for c in present if c in categories)}" if len(present) > 1 else ""
+    is_ours = isinstance(custom := document.metadata.custom_metadata, dict) and "glibc" in custom
     return Lock(
+        solved=tuple(pin for pin in pins.values() if pin.manager == "conda") if is_ours else (),
         sources=(f"{source.name} (conda-lock, {source.subdir}{selection})",),
         pins=tuple(pins.values()),
         conda=Coverage.LOCKED,

@@ -13,7 +13,7 @@ _PIP_COMMENT = "# pip "
 
 def is_list_of_urls(text: str) -> bool:
     """micromamba leaves the @EXPLICIT line out."""
-    return bool(re.search(r"^[ \t]*\w+://\S+/(noarch|\w+-\w+)/\S+\.(conda|tar\.bz2)(#\S*)?[ \t]*$", text, re.MULTILINE))
+    return bool(re.search(r"\n[ \t]*\w+://\S+/(noarch|\w+-\w+)/\S+\.(conda|tar\.bz2)(#\S*)?[ \t]*$", f"\n{text}", re.M))
 
 
 def read_explicit(source: Source) -> Lock:

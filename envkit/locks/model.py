@@ -86,6 +86,8 @@ class Lock:
     snapshot: "Snapshot | None" = None
     # False where the file does not say which of its packages belong together.
     installable: bool = True
+    # The conda pins that `envkit lock` solved together. A frozen or exported environment may be inconsistent.
+    solved: tuple[Pin, ...] = ()
 
     @property
     def obstacles(self) -> list[Pin]:
@@ -157,6 +159,7 @@ def merge(locks: Sequence[Lock]) -> Lock:
         python=",".join(dict.fromkeys(lock.python for lock in locks if lock.python)),
         facts=tuple(fact for lock in locks for fact in lock.facts),
         snapshot=locks[0].snapshot if len(locks) == 1 else None,
+        solved=next((lock.solved for lock in locks if lock.solved), ()),
         installable=all(lock.installable for lock in locks),
     )
 

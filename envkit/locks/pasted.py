@@ -28,11 +28,15 @@ def unwrap(text: str) -> tuple[str, list[int]]:
     if all(line.startswith(">") for line in lines if line.strip()):
         lines = [re.sub(r"^> ?", "", line) for line in lines]
     lines = ["" if _is_terminal_noise(line.strip()) else line for line in lines]
-    prose = _outside_fences(lines)
-    lines = ["" if number in prose or _FENCE.match(line) else line for number, line in enumerate(lines, 1)]
+    fences = [number for number, line in enumerate(lines, 1) if ("```" in line or "~~~" in line) and _FENCE.match(line)]
+    prose = _outside_fences(lines, fences)
+    for number in (*prose, *fences):
+        lines[number - 1] = ""
     title = _title(lines)
-    lines = ["" if number in title else line for number, line in enumerate(lines, 1)]
-    return textwrap.dedent("\n".join(lines)), sorted(prose | title)
+    for number in title:
+        lines[number - 1] = ""
+    text = "\n".join(lines)
+    return text if re.search(r"^\S", text, re.MULTILINE) else textwrap.dedent(text), sorted(prose | title)
 
 
 def _is_terminal_noise(line: str) -> bool:
@@ -41,8 +45,7 @@ def _is_terminal_noise(line: str) -> bool:
     return bool(_PROMPT.fullmatch(line) or _BARE_COMMAND.fullmatch(line) or _CHATTER.match(line))
 
 
-def _outside_fences(lines: list[str]) -> set[int]:
-    fences = [number for number, line in enumerate(lines, 1) if _FENCE.match(line)]
+def _outside_fences(lines: list[str], fences: list[int]) -> set[int]:
     if len(fences) < 2:
         return set()
     ends = [*fences[1::2], len(lines) + 1]

@@ -20,7 +20,8 @@ _NO_CHOICE = Choice()
 
 
 def _has(pattern: str, text: str) -> bool:
-    return re.search(pattern, text, re.MULTILINE | re.IGNORECASE) is not None
+    """At the start of a line, after any indent."""
+    return re.search(rf"\n[ \t]*(?:{pattern})", "\n" + text, re.MULTILINE | re.IGNORECASE) is not None
 
 
 def read_lock(path: Path, subdir: str | None = None, *, python: str = "", choice: Choice = _NO_CHOICE) -> Lock:
@@ -45,17 +46,21 @@ def _read(source: Source) -> tuple[str, Lock]:
     text = source.text
     if re.match(r'\s*(\{\s*["}]|\[\s*[{\]])', text):
         return _read_json(source)
-    if _has(r"^[ \t]*\[\[packages?\]\]|^lock-version *=", text):
+    if _has(r"\[\[packages?\]\]|lock-version *=", text):
         return _read_toml(source)
-    from envkit.locks import bug_reports, explicit, listings, requirements
+    from envkit.locks import explicit, requirements
 
-    if _has(r"^[ \t]*@EXPLICIT[ \t]*$", text) or explicit.is_list_of_urls(text):
+    if _has(r"@EXPLICIT[ \t]*$", text) or explicit.is_list_of_urls(text):
         return "explicit conda list", explicit.read_explicit(source)
-    if _has(r"^[ \t]*(dependencies|packages?|channels|environments)[ \t]*:", text):
+    if _has(r"(dependencies|packages?|channels|environments)[ \t]*:", text):
         return _read_mapping(load_yaml(text, source.name), source)
+    if _has("--hash", text):
+        return "requirements", requirements.read_requirements(source)
+    from envkit.locks import bug_reports, listings
+
     if bug_reports.is_bug_report(text):
         return "collect_env or ds_report", bug_reports.read_bug_report(source)
-    if _has(r"^[ \t]*(--hash|-[rce] )", text):
+    if _has("-[rce] ", text):
         return "requirements", requirements.read_requirements(source)
     if listings.is_conda_table(text):
         return "conda list", listings.read_conda_table(source)

@@ -97,7 +97,7 @@ class _Reader:
     ) -> None:
         previous = ""
         for number, line in _logical_lines(lines):
-            text = re.split(r"(?:^|\s)#", line, maxsplit=1)[0].strip()
+            text = re.split(r"(?:^|\s)#", line, maxsplit=1)[0].strip() if "#" in line else line
             option = _OPTION.fullmatch(text)
             flag, value = (_LONG_NAMES.get(option[1], option[1].lower()), option[2]) if option else ("", text)
             try:

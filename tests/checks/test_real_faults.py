@@ -1,5 +1,6 @@
 """A real conda + pip + Open MPI environment, broken and mended."""
 
+import json
 import os
 import shlex
 import ssl
@@ -145,3 +146,10 @@ def test_harmless_neighbours_raise_nothing(cpu_stack, tmp_path):
         "OMPI_MCA_btl": "self,vader,tcp",
     }
     assert envkit_json("diff", env=scene.variables() | harmless, cwd=tmp_path / "code").findings == []
+
+
+def test_a_solved_lock_does_not_vouch_for_a_requirement_that_it_lacks(breakable):
+    record = next(breakable.glob("conda-meta/mpi4py-*.json"))
+    write(record, json.dumps({**json.loads(record.read_text()), "depends": ["openmpi <2"]}))
+    run = envkit_json("diff", "--stack", "cpu", "-p", breakable, "--only", "packages")
+    assert run.problems == [("requirement-unmet", "openmpi")]
