@@ -49,9 +49,16 @@ class Workshop:
 
     def build_docker(self, stack, tag, *options):
         """Through the Makefile's target, with buildah in Docker's place."""
-        arguments = ["--layers", "--pull-never", "--isolation=chroot", "-v", f"{CERTIFICATES}:{CERTIFICATES}:ro"]
+        # With layers, buildah would hold five copies of a CUDA stack at once.
+        arguments = [
+            f"--layers={not stack.startswith('cuda')}",
+            "--pull-never",
+            "--isolation=chroot",
+            "-v",
+            f"{CERTIFICATES}:{CERTIFICATES}:ro",
+        ]
         arguments += ["--build-arg", f"PIP_CERT={CERTIFICATES}", "--build-arg", f"BASE_IMAGE={BASE}", "-t", tag]
-        docker = " ".join(map(str, ["buildah", *self.store]))
+        docker = " ".join(map(str, ["env", f"TMPDIR={self.folder}", "buildah", *self.store]))
         settings = [f"STACK={stack}", f"DOCKER={docker}", f"BUILD_ARGS={' '.join([*arguments, *options])}"]
         return attempt("make", "docker-image", *settings, cwd=self.context)
 
