@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 
 from envkit.checks.facts import Facts
 from envkit.checks.fixes import Fixes
+from envkit.checks.ranking import causes_first
 from envkit.checks.runner import STATIC_CHECKS, gather, run_static
 from envkit.errors import EnvkitError
 from envkit.findings import Finding, Report
 from envkit.findings.selection import Selection
 from envkit.installed.activation import activate
 from envkit.installed.target import Target, find_target
-from envkit.locks.choosing import choose_lock
+from envkit.locks.choosing import choose_lock, passes_over_recorded, recorded_lock_note
 from envkit.locks.model import Choice
 from envkit.smoke.catalogue import SMOKE_CHECKS
 from envkit.smoke.deeper import Deeper
@@ -101,7 +102,7 @@ def smoke(
         selection=selection,
         build_ops=build_ops,
         require_gpu=require_gpu,
-        deeper=deeper or Deeper(),
+        deeper=(deeper or Deeper()).checked_here(),
         timeout=timeout,
         progress=progress,
     )
@@ -138,7 +139,7 @@ def verify(
         selection=selection,
         build_ops=build_ops,
         require_gpu=require_gpu,
-        deeper=deeper or Deeper(),
+        deeper=(deeper or Deeper()).checked_here(),
         timeout=timeout,
         progress=progress,
     )
@@ -175,12 +176,16 @@ def lint(*files: str | Path, prefix: str | Path | None = None, name: str | None 
 
 
 def _confirmed(finding: Finding, facts: Facts, checks: str) -> Finding:
-    if not checks:
+    if not checks and finding.rule != "unknown-failure":
         return replace(finding, message=f"{finding.message}\nNo static check of the environment can confirm this.")
-    ran, found = gather(facts, None, Fixes.for_recorded_lock(facts.target), Selection.parse(checks, (), STATIC_CHECKS))
+    selection = Selection.parse(checks or (), (), STATIC_CHECKS)
+    ran, found = gather(facts, None, Fixes.for_recorded_lock(facts.target), selection)
     if same := next((other for other in found if other.rule == finding.rule), None):
         message = f"{finding.message}\nThe environment confirms it: {same.message}"
         return replace(finding, message=message, fix="\n".join(filter(None, [same.fix, finding.fix])))
+    if error := next((other for other in causes_first(found) if other.severity == "error"), None):
+        message = f"{finding.message}\nThe environment has a fault that may be behind it, {error.rule}: {error.message}"
+        return replace(finding, message=message, fix="\n".join(filter(None, [error.fix, finding.fix])))
     gaps = "".join(f" Not checked, {check.name}: {check.reason}." for check in ran if check.status == "skipped")
     verdict = f"The environment does not confirm it in this shell. The job's node or variables may differ.{gaps}"
     return replace(finding, message=f"{finding.message}\n{verdict}")
@@ -203,4 +208,8 @@ def _diff(facts: Facts, locks: Sequence[str | Path], stack: str | None, choice: 
         from envkit.checks.against import live_against
 
         return live_against(facts, lock.snapshot, lock.sources[0], fixes.sync(), selection)
-    return run_static(facts, lock, fixes, selection)
+    report = run_static(facts, lock, fixes, selection)
+    differs = any(finding.rule.startswith("package-") for finding in report.findings)
+    if differs and passes_over_recorded(locks, stack, facts.target.state_folder):
+        return replace(report, findings=(*report.findings, recorded_lock_note(facts.target.state_folder)))
+    return report

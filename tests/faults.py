@@ -262,6 +262,11 @@ def an_mpi_component_that_is_not_there(scene):
     return {"OMPI_MCA_pml": "yalla"}
 
 
+@fault("host", "mixed-mpi", "OPAL_PREFIX", "fix")
+def opal_prefix_from_the_sites_module(scene):
+    return {"OPAL_PREFIX": str(scene.outside)}
+
+
 @fault("host", "nccl-debug-invalid", "NCCL_DEBUG", "fix")
 def nccl_debug_is_debug(scene):
     return {"NCCL_DEBUG": "DEBUG"}

@@ -53,6 +53,8 @@ def test_it_installs_and_works(sources, make_conda_env, cpu_stack, tmp_path, too
     healthy = [("lint", "jobs/cases/healthy-lint-2/job.sbatch"), ("explain", "logs/cases/healthy-explain/job.log")]
     for verb, file in healthy:
         assert "OK" in succeed(envkit, verb, ROOT / "tests" / file, cwd="/", env={"PYTHONHOME": "/broken"})
+    if tool == "pipx":
+        succeed(envkit, "doctor", "--strict", "--deep", "-p", tmp_path / "tool/home/venvs/envkit-hpc", cwd="/")
     assert "How to fix it" in succeed(envkit, "rules", "mixed-mpi", cwd="/")
     shutil.rmtree(tmp_path)
 

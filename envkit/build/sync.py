@@ -19,6 +19,7 @@ from envkit.checks.fixes import Fixes
 from envkit.checks.runner import gather
 from envkit.errors import EnvkitError, InputError
 from envkit.files import is_inside, list_folder, read_small, write_atomically
+from envkit.findings.model import counted
 from envkit.findings.selection import Selection
 from envkit.host.resources import glibc_version
 from envkit.installed.activation import standalone_script
@@ -62,7 +63,7 @@ class Sync:
         located = find_urls(every, self.lock.channels) if names else every
         _refuse_newer_glibc(located)
         if names:
-            self.progress(f"fetching {len(names)} conda packages")
+            self.progress(f"fetching {counted(len(names), 'conda package')}")
         archives = fetch_archives([pin for pin in located if pin.name in names], self.progress)
         with self._exclusively():
             if read_inventory(self.target) != before:
@@ -96,7 +97,7 @@ class Sync:
         files = [promise.path for package in plan.remove for promise in promised_files(package, prefix)]
         remove_paths(prefix, files, [package.record for package in plan.remove])
         if archives:
-            self.progress(f"linking {len(archives)} conda packages")
+            self.progress(f"linking {counted(len(archives), 'conda package')}")
             confine_archives(prefix, sites, [path for _, path in archives])
             link_archives(self.target, archives)
             self._point_torch_at_cuda_headers()
@@ -107,7 +108,7 @@ class Sync:
                     process.run([find_python(self.lock.python), "-I", "-m", "venv", prefix], timeout=_HELPER_TIMEOUT),
                     "making a venv",
                 )
-            self.progress(f"installing {len(pip_pins)} PyPI packages")
+            self.progress(f"installing {counted(len(pip_pins), 'PyPI package')}")
             confine_wheels(prefix, sites, pip_pins)
             install_pins(self.target, pip_pins, self.lock.pip_options, self.progress)
 

@@ -1,8 +1,9 @@
 """Commands that mend a package, ready to paste."""
 
 import shlex
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from envkit.errors import EnvkitError
 from envkit.installed.model import Package
@@ -21,12 +22,12 @@ class Fixes:
     sync_arguments: tuple[str, ...] | None = None
 
     # The packages that this lock has. sync can reinstall no other.
-    locked: frozenset[tuple[str, str]] = frozenset()
+    locked: Mapping[tuple[str, str], Pin] = field(default_factory=dict)
 
     @classmethod
     def for_lock(cls, target: Target, lock: Lock, arguments: tuple[str, ...]) -> "Fixes":
         usable = lock.is_exact and "-" not in arguments and not (lock.of("conda") and not target.is_conda)
-        locked = frozenset(pin.key for pin in lock.pins if not pin.optional)
+        locked: dict[tuple[str, str], Pin] = {pin.key: pin for pin in lock.pins if not pin.optional}
         return cls(target=target, sync_arguments=arguments if usable else None, locked=locked)
 
     @classmethod
@@ -37,6 +38,10 @@ class Fixes:
         except EnvkitError:
             lock = Lock()
         return cls.for_lock(target, lock, (str(target.state_folder),)) if lock.pins else cls(target=target)
+
+    @cached_property
+    def _recorded(self) -> "Fixes":
+        return self.for_recorded_lock(self.target)
 
     def sync(self, *options: str) -> str | None:
         if self.sync_arguments is None:
@@ -63,6 +68,10 @@ class Fixes:
 
     def reinstall(self, package: Package, *sync_options: str) -> str:
         if package.key in self.locked and (sync := self.sync(*sync_options)):
+            return sync
+        # A listing of pip's packages cannot mend conda's, and the user may have no conda.
+        is_beyond = package.manager == "conda" and all(manager == "pip" for manager, _ in self.locked)
+        if is_beyond and package.key in self._recorded.locked and (sync := self._recorded.sync(*sync_options)):
             return sync
         if package.manager == "conda":
             return self.conda("install", "--force-reinstall", f"{package.name}={package.version}={package.build}")

@@ -12,8 +12,8 @@ from envkit.findings import Clues, Finding, Severity
 from envkit.findings.model import first_few
 from envkit.installed.activation import Activation
 from envkit.installed.import_path import Shadow
-from envkit.installed.interpreter import Interpreter, path_files, python_path
-from envkit.installed.inventory import venv_settings
+from envkit.installed.interpreter import Interpreter, python_path
+from envkit.installed.inventory import path_files, venv_settings
 from envkit.installed.model import Inventory
 from envkit.locks.pip_spec import local_path
 from envkit.process import last_lines

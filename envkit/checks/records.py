@@ -90,7 +90,8 @@ def _without_file_list(inventory: Inventory, fixes: Fixes) -> Iterator[Finding]:
 
 def _overwritten(inventory: Inventory, fixes: Fixes) -> Iterator[Finding]:
     for conda, pip in overwritten(inventory):
-        deliberate = pip.key in fixes.locked or (pip.editable and conda.key not in fixes.locked)
+        is_pinned = (pin := fixes.locked.get(pip.key)) and version_satisfies("pip", pip.version, pin.spec)
+        deliberate = is_pinned or (pip.editable and conda.key not in fixes.locked)
         # Upgrading pip with pip is untidy, and breaks nothing that runs in a job.
         harmless = conda.key not in fixes.locked and pip.key[1] in ("pip", "setuptools", "wheel")
         pins = ", which the lock pins" if conda.key in fixes.locked else ""

@@ -113,6 +113,7 @@ def _host_findings(facts: Facts, fixes: Fixes) -> Iterator[Finding]:
         if mpi_family(facts.mpi_library) == "MPICH":
             yield from variables.check_fabric_provider(settings, facts.resources)
         else:
+            yield from variables.check_open_mpi_home(settings, facts.mpi_library)
             yield from variables.check_open_mpi_variables(settings, facts.open_mpi_components())
     if not (torch := read_torch(inventory)):
         return

@@ -21,7 +21,7 @@ from envkit.redact import SECRET_NAME, Redactor, without_credentials
 _VARIABLES = re.compile(
     r"(NCCL|TORCH|PYTORCH|CUDA|CUDNN|CUBLAS|GLOO|DS|DEEPSPEED|TRITON|UCX|FI|I_MPI|MPICH|OMPI_MCA|PMIX_MCA|PRTE_MCA)_"
     r"|(LD_LIBRARY_PATH|LD_PRELOAD|PYTHON(PATH|HOME|NOUSERSITE|USERBASE)|CC|CXX|CPATH|LIBRARY_PATH|LOADEDMODULES"
-    r"|OMP_NUM_THREADS)$"
+    r"|OMP_NUM_THREADS|(OPAL|PMIX|PRTE)_PREFIX)$"
 )
 _LIBRARIES = re.compile(
     r"lib(torch|c10|nccl|cud|cublas|nvJitLink|nvrtc|mpi|pmix|open-|fabric|uc[pst]|ibverbs|stdc\+\+|gomp|i?omp|aio|mkl)"

@@ -1,8 +1,10 @@
 """NCCL and MPI variables that name an interface or a component that is not there."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 
+from envkit.files import is_inside
 from envkit.findings import Finding
 from envkit.host.network import nccl_selects
 from envkit.host.resources import Resources
@@ -10,6 +12,7 @@ from envkit.host.resources import Resources
 NCCL_DEBUG_LEVELS = ("VERSION", "WARN", "INFO", "ABORT", "TRACE")
 _FRAMEWORKS = ("pml", "btl", "mtl", "osc", "coll")
 _PROVIDER_VARIABLES = ("FI_PROVIDER", "I_MPI_OFI_PROVIDER")
+_HOME_VARIABLES = ("OPAL_PREFIX", "PMIX_PREFIX")
 _SOFTWARE_PROVIDERS = {"tcp", "sockets", "udp", "shm", "sm2", "net", "psm3", "ucx", "lnx", "rxm", "rxd"}
 # The start of the device names that each hardware provider of libfabric drives.
 _DEVICE_PROVIDERS = {"psm": "qib", "psm2": "hfi", "opx": "hfi", "verbs": "", "mlx": "mlx", "efa": "", "usnic": "usnic"}
@@ -53,7 +56,12 @@ def check_network_variables(variables: Mapping[str, str], resources: Resources) 
 
 
 def chooses_mpi_parts(variables: Mapping[str, str]) -> bool:
-    return any(map(variables.get, (*_PROVIDER_VARIABLES, *(f"OMPI_MCA_{framework}" for framework in _FRAMEWORKS))))
+    return any(
+        map(
+            variables.get,
+            (*_PROVIDER_VARIABLES, *_HOME_VARIABLES, *(f"OMPI_MCA_{framework}" for framework in _FRAMEWORKS)),
+        )
+    )
 
 
 def check_open_mpi_variables(variables: Mapping[str, str], components: Collection[str]) -> Iterator[Finding]:
@@ -69,6 +77,20 @@ def check_open_mpi_variables(variables: Mapping[str, str], components: Collectio
                 rule="mpi-init-failed",
                 subject=name,
                 message=f"{name}={value} asks for {absent[0]}, which this Open MPI lacks. It has: {', '.join(there)}.",
+                fix=f"unset {name}",
+            )
+
+
+def check_open_mpi_home(variables: Mapping[str, str], library: str) -> Iterator[Finding]:
+    """`module load` sets these for the site's MPI, and any other then looks for its own parts there."""
+    for name in _HOME_VARIABLES:
+        if (home := variables.get(name)) and not is_inside(os.path.realpath(library), os.path.realpath(home)):
+            yield Finding(
+                rule="mixed-mpi",
+                # PMIx may rightly lie apart from the MPI that uses it.
+                severity="error" if name == "OPAL_PREFIX" else "warning",
+                subject=name,
+                message=f"{name}={home} sends {library} to another installation for its programs and plugins.",
                 fix=f"unset {name}",
             )
 

@@ -26,7 +26,13 @@ Locks = Annotated[
     ),
 ]
 Stack = Annotated[
-    str | None, Option("--stack", metavar="NAME", help="Use one of envkit's stacks: cuda12, cuda13 or cpu.")
+    str | None,
+    Option(
+        "--stack",
+        metavar="NAME",
+        autocompletion=lambda: ["cuda12", "cuda13", "cpu"],
+        help="Use one of envkit's stacks: cuda12, cuda13 or cpu.",
+    ),
 ]
 Prefix = Annotated[
     Path | None, Option("--prefix", "-p", help="A conda environment or a venv. Default: the active one.")

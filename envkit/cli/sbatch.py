@@ -1,3 +1,4 @@
+from difflib import get_close_matches
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,6 +7,10 @@ from typer import Context, Option
 from typer.core import TyperCommand
 
 from envkit.cli.output import progress, write
+from envkit.errors import EnvkitError
+
+# Closer than any of sbatch's own options is to one of envkit's.
+_TYPO = 0.9
 
 
 class Launcher(str, Enum):
@@ -29,6 +34,8 @@ class Command(TyperCommand):
             word = "--prefix" if word == "-p" and waiting and Path(waiting[0], "bin").is_dir() else word
             if word.partition("=")[0] in known:
                 ours += [word, *([waiting.pop(0)] if waiting and "=" not in word and word != "--help" else [])]
+            elif word.startswith("--") and (meant := get_close_matches(word.partition("=")[0], known, 1, _TYPO)):
+                raise EnvkitError(f"sbatch has no option {word}; did you mean {meant[0]}?")
             else:
                 theirs.append(word)
         ctx.meta.update(sbatch_options=theirs, command=args[end + 1 :])
@@ -53,8 +60,7 @@ def sbatch(
 
     Example: envkit sbatch --nodes 2 --gpus-per-node 4 --time 8:00:00 --prefix ~/envs/train -- train.py --lr 1e-4
     """
-    from envkit.errors import EnvkitError
-    from envkit.files import write_atomically
+    from envkit.files import read_small, write_atomically
     from envkit.installed.target import choose_target
     from envkit.jobs.writing import Job, lacking, write_script
 
@@ -75,6 +81,9 @@ def sbatch(
     if warning := lacking(job):
         progress(f"warning: {warning}")
     if output:
+        if (before := read_small(output) if output.is_file() else "") not in ("", script):
+            write_atomically(output.with_name(f"{output.name}.bak"), before)
+            progress(f"the earlier {output} is now {output}.bak")
         write_atomically(output, script)
     else:
         write(script)

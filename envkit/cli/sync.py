@@ -31,8 +31,8 @@ def sync(
     from envkit.build.venvs import for_venv
     from envkit.installed.inventory import read_inventory
     from envkit.installed.target import choose_target
-    from envkit.locks.choosing import choose_lock
-    from envkit.locks.model import Choice
+    from envkit.locks.choosing import choose_lock, passes_over_recorded
+    from envkit.locks.model import Choice, Coverage
 
     target = choose_target(prefix, name)
     choice = Choice.of(environment, platform, groups or (), extras or ())
@@ -41,6 +41,14 @@ def sync(
     )
     work = Sync(target=target, lock=lock, deep=deep, progress=progress)
     plan, existed = work.plan(), target.exists
+    is_guess = max(lock.conda, lock.pip) < Coverage.LOCKED and passes_over_recorded(
+        locks or (), stack, target.state_folder
+    )
+    if is_guess and {package.key for package in plan.remove} - {pin.key for pin in plan.install}:
+        raise EnvkitError(
+            f"{lock.sources[0]} would remove packages from an environment that has a lock of its own. "
+            f"Name the one that you mean: that file, or {target.state_folder}"
+        )
     say("\n".join([f"environment  {target.prefix}", *(f"against      {source}" for source in lock.sources)]))
     if plan and (existed or dry_run):
         say("\n".join(["", *plan.describe(), ""]))

@@ -177,6 +177,8 @@ class _Surveyor:
         if ("/bin/" in path or "/libexec/" in path) and (damage := self._examine_program(promise, status)):
             return damage
         if promise.size is not None and size != promise.size:
+            if size == promise.size + 3 and _was_isolated_by_pipx(promise):
+                return None
             fault: Fault = "truncated" if size < promise.size and _is_cut_short(path, size) else "altered"
             return Damage(fault, path, f"has {size:,} bytes, not {promise.size:,}")
         if size == 0 and promise.sha256 not in (None, _EMPTY_SHA256):
@@ -235,6 +237,12 @@ def sha256_of(path: str) -> str:
     finally:
         os.close(descriptor)
     return digest.hexdigest()
+
+
+def _was_isolated_by_pipx(promise: Promise) -> bool:
+    """pipx adds -E to the first line of a script, and leaves its record as it was."""
+    first, _, rest = read_head(promise.path, 2**16).partition(b"\n")
+    return hashlib.sha256(first.removesuffix(b" -E") + b"\n" + rest).hexdigest() == promise.sha256
 
 
 def _is_cut_short(path: str, size: int) -> bool:

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from envkit import process
-from envkit.files import list_folder, read_small
-from envkit.installed.inventory import venv_settings
+from envkit.installed.inventory import added_folders, venv_settings
 from envkit.installed.model import Inventory
 from envkit.installed.target import Target
 
@@ -40,7 +39,7 @@ def ask_interpreter(target: Target, inventory: Inventory, variables: Mapping[str
     minor = ".".join(inventory.python.split(".")[:2])
     user_base = variables.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
     user_site = os.path.abspath(f"{user_base}/lib/python{minor}/site-packages")
-    added_by = _path_files(inventory)
+    added_by = added_folders(inventory.site_folders)
     outcome = process.run([target.python, "-B", "-c", _QUESTION], timeout=_TIMEOUT, env=variables)
     complaints, _, answer = outcome.output.rpartition(_MARK)
     failure = None
@@ -67,17 +66,3 @@ def ask_interpreter(target: Target, inventory: Inventory, variables: Mapping[str
 def python_path(variables: Mapping[str, str]) -> list[str]:
     value = variables.get("PYTHONPATH")
     return [os.path.abspath(entry) for entry in value.split(":")] if value else []
-
-
-def path_files(folder: str) -> list[str]:
-    return [f"{folder}/{name}" for name in list_folder(folder) if name.endswith(".pth")]
-
-
-def _path_files(inventory: Inventory) -> dict[str, str]:
-    return {
-        os.path.abspath(os.path.join(site, line.strip())): file
-        for site in inventory.site_folders
-        for file in path_files(site)
-        for line in read_small(file).splitlines()
-        if line.strip() and not line.startswith(("#", "import ", "import\t"))
-    }

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,9 +29,11 @@ def read_inventory(target: Target) -> Inventory:
     owners = {path: package for package in conda for path in provided[package.name]}
     found = read_distributions(sites)
     distributions = [_with_owner(record, owners, prefix) for record in found if isinstance(record, Package)]
+    # pipx shares one pip through a .pth file, and people chain environments the same way.
+    chained = [folder for folder in added_folders(sites) if folder.endswith("-packages") and folder not in sites]
     if settings.get("include-system-site-packages", "").lower() == "true":
-        inherited = read_distributions(site_folders(Path(settings.get("home", "/usr/bin")).parent, python))
-        distributions += [replace(record, inherited=True) for record in inherited if isinstance(record, Package)]
+        chained += site_folders(Path(settings.get("home", "/usr/bin")).parent, python)
+    distributions += [replace(r, inherited=True) for r in read_distributions(chained) if isinstance(r, Package)]
     return Inventory(
         prefix=prefix,
         python=python,
@@ -41,6 +44,21 @@ def read_inventory(target: Target) -> Inventory:
         broken=tuple(r for r in (*records, *found) if isinstance(r, BrokenRecord) and r.record not in owners),
         provided={name: paths for name, paths in provided.items() if paths},
     )
+
+
+def path_files(folder: str) -> list[str]:
+    return [f"{folder}/{name}" for name in list_folder(folder) if name.endswith(".pth")]
+
+
+def added_folders(sites: Iterable[str]) -> dict[str, str]:
+    """For each folder that a .pth file adds to the import path, that file."""
+    return {
+        os.path.abspath(os.path.join(site, line.strip())): file
+        for site in sites
+        for file in path_files(site)
+        for line in read_small(file).splitlines()
+        if line.strip() and not line.startswith(("#", "import ", "import\t"))
+    }
 
 
 def venv_settings(prefix: Path) -> dict[str, str]:

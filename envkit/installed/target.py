@@ -43,13 +43,16 @@ def choose_target(prefix: str | Path | None = None, name: str | None = None) -> 
     active = _active_prefix()
     chosen = Path(os.path.expanduser(prefix)) if prefix else _named_prefix(name) if name else active
     if chosen is None:
-        raise EnvkitError("no environment is active: activate one, or give --prefix PATH or --name NAME")
+        raise EnvkitError("no environment is active: give --prefix PATH or --name NAME, or activate one")
     is_active = active is not None and os.path.realpath(active) == os.path.realpath(chosen)
     return Target(prefix=Path(os.path.abspath(chosen)), active=is_active)
 
 
 def find_target(prefix: str | Path | None = None, name: str | None = None) -> Target:
     target = choose_target(prefix, name)
+    above = str(target.prefix).rpartition("/bin")[0]
+    if above and not target.exists and Target(prefix=Path(above)).exists:
+        raise InputError(target.prefix, f"is not an environment. Did you mean --prefix {above}?")
     try:
         os.listdir(target.prefix)
     except OSError as error:

@@ -27,7 +27,7 @@ class LaunchRules:
         if self.launch.tool == "python":
             yield from self._plain_python()
         else:
-            yield from self._spreading()
+            yield from self._without_hosts() or self._spreading()
             yield from self._address()
             yield from self._counts()
 
@@ -62,6 +62,21 @@ class LaunchRules:
     def _is_loopback_everywhere(self, address: Word) -> bool:
         may_change = any(address.line < line < self.launch.line for line in self.script.sourcing_lines)
         return bool(_LOOPBACK.fullmatch(address.text)) and not may_change and not self.launch.situation.selective
+
+    def _without_hosts(self) -> list[Finding]:
+        launch, nodes = self.launch, self.shape.nodes or 0
+        if not (self.shape.lacks_hosts and nodes > 1 and self.script.directives) or launch.situation.uncertain:
+            return []
+        if launch.tool == "deepspeed":
+            fix = "give --hostfile; envkit sbatch --launcher deepspeed prints a script that writes one"
+            return [self._found("hostfile-invalid", 0, f"It has no hostfile, so it refuses {nodes} nodes.", fix)]
+        message = (
+            f"Accelerate leaves the {nodes} nodes to DeepSpeed's launcher, which has no hostfile and so trains on "
+            "its own node alone. Put `deepspeed_multinode_launcher: standard` under deepspeed_config in the YAML"
+        )
+        rule = "hostfile-invalid" if launch.place.spreader else "missing-srun"
+        message += "." if launch.place.spreader else ", and start it on every node."
+        return [self._found(rule, 0, message, corrections.with_rank_per_node(launch))]
 
     def _spreading(self) -> Iterator[Finding]:
         launch, shape, script = self.launch, self.shape, self.script

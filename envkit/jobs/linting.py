@@ -139,6 +139,9 @@ class _Linter:
         findings += check_variables(script, program_text)
         for launch in script.launches:
             found = list(self._launch(script, launch, program_text))
+            rewrites = [f for f in found if (f.fix or "").startswith("in place of the command")]
+            again = "Each replacement of this command mends one mistake: paste one, then run lint again."
+            found = [replace(f, message=f"{f.message} {again}") if f in rewrites[1:] else f for f in found]
             doubtful = script.syntax_error is not None
             findings += [replace(f, severity="warning") if doubtful and f.severity == "error" else f for f in found]
         self.findings += findings

@@ -24,6 +24,8 @@ class Topology:
     backend: str = "static"
     # The launcher reaches the other nodes by itself.
     spreads_itself: bool = False
+    # It would, and surely has no list of them.
+    lacks_hosts: bool = False
     # Accelerate's "multi_gpu", "use_deepspeed" and so on; "" for its simple launcher; unknown text.
     kind: str = ""
     total: int | None = None
@@ -80,6 +82,7 @@ def topology_of(launch: Launch, config: Config | None, slots: dict[str, int | No
             rank=setting("node_rank"),
             address=setting("master_addr") or unknown,
             spreads_itself=not options.get("no_ssh"),
+            lacks_hosts=not (has_hosts or options.incomplete),
         )
     if launch.tool != "accelerate":
         is_step = launch.place.spreader == "srun"
@@ -108,6 +111,8 @@ def topology_of(launch: Launch, config: Config | None, slots: dict[str, int | No
         # The file's own rdzv_backend never reaches the launcher.
         backend=options.text("rdzv_backend") or (UNKNOWN if options.incomplete else "static"),
         spreads_itself=bool(may_use_deepspeed and fan_out not in ("standard", "nossh")),
+        lacks_hosts=bool(config and kind == "use_deepspeed" and fan_out != "standard")
+        and not (setting("deepspeed_hostfile") or (config and config.get("deepspeed_config", "deepspeed_hostfile"))),
         kind=kind,
         total=total,
     )

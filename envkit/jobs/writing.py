@@ -14,6 +14,7 @@ from envkit.installed.target import Target
 from envkit.jobs.options import vocabulary
 
 _OURS = re.compile(r"(-n|-N|--ntasks|--(n?tasks-per-\w+)|--gpus|--gpus-per-task|-G|--wrap)(=|\d|$)|--gres[= ]gpu")
+_LAUNCHERS = "torchrun accelerate deepspeed srun mpirun torch.distributed.run torch.distributed.launch".split()
 _RANKS = "RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS"
 
 
@@ -114,6 +115,8 @@ def _launch(job: Job) -> tuple[str, list[str]]:
     words = words[is_module:]
     if not words or words[0].startswith("-"):
         raise EnvkitError("name the training script after --, as in: envkit sbatch --nodes 2 -- train.py --lr 1e-4")
+    if (name := os.path.basename(words[0])) in _LAUNCHERS:
+        raise EnvkitError(f"the script starts the launcher itself: leave {name} out after --, and give --launcher")
     if job.deepspeed_config and job.launcher != "accelerate":
         raise EnvkitError("--deepspeed-config is for --launcher accelerate. For the others, give it to your script")
     is_program = not is_module and not words[0].endswith(".py")

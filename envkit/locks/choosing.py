@@ -1,11 +1,13 @@
 """Which files make up the lock."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from envkit.errors import EnvkitError, InputError
 from envkit.files import display_name
+from envkit.findings import Finding
 from envkit.locks import stacks
 from envkit.locks.model import Choice, Lock, merge
 from envkit.locks.reading import read_lock
@@ -36,6 +38,22 @@ def lock_files(given: Sequence[str | Path], stack: str | None) -> list[Path]:
             raise InputError(path, "is a folder with no lock in it")
         paths += inside
     return paths or strongest_set(Path())
+
+
+def passes_over_recorded(given: Sequence[str | Path], stack: str | None, recorded_in: Path) -> bool:
+    """Nothing was named, and this folder's files were taken although sync recorded a lock."""
+    is_named = given or stack or os.environ.get("ENVKIT_LOCK")
+    return bool(not is_named and strongest_set(Path()) and strongest_set(recorded_in))
+
+
+def recorded_lock_note(recorded_in: Path) -> Finding:
+    return Finding(
+        rule="lock-not-the-recorded",
+        severity="note",
+        subject="the lock",
+        message="This folder's files were compared, and not the lock that sync last installed there.",
+        fix=shlex.join(["envkit", "diff", str(recorded_in), "--prefix", str(recorded_in.parents[1])]),
+    )
 
 
 def choose_lock(

@@ -22,6 +22,8 @@ def pin_from_requirement(text: str, folder: Path, *, editable: bool = False) -> 
     """Raises ValueError with the cause."""
     if len(text) > _LONGEST_LINE or text.count("(") > 100:
         raise ValueError("it is too long for a requirement")
+    if re.search(r"\S: ", text) and _LOCATION.match(text):
+        raise ValueError("it is a message, not a requirement")
     named = None if _LOCATION.match(text) else _NAMED_LOCATION.fullmatch(text)
     if named or editable or _LOCATION.match(text):
         location, *marker = re.split(r"\s;\s*|;\s+", named[3] if named else text, maxsplit=1)

@@ -23,6 +23,7 @@ _LAUNCHER_OF_RANKS = re.compile(
     r"local_rank|ChildFailedError|sigkill_handler|closing signal|process rank|one or more processes"
     r"|Process(Raised|Exited)Exception|torch/multiprocessing/spawn"
 )
+_MIXED_MPI = re.compile(r"undefined symbol|prterun-exec-failed")
 _SHOWN_LINES, _SHOWN_SYMPTOMS, _OTHER_CAUSES, _WIDEST_LINE = 3, 3, 2, 300
 
 
@@ -69,6 +70,9 @@ def _finding(events: list[Event], log: Log, diagnosis: Diagnosis | None) -> Find
         framework, component = (log.facts[name][0].value for name in ("mpi-framework", "mpi-component"))
         message += f" Open MPI was asked for the {framework} component {component}, which it cannot open."
         fix = f"unset OMPI_MCA_{framework}, or take {component} out of --mca and ~/.openmpi/mca-params.conf"
+    elif rule == "mpi-init-failed" and any(_MIXED_MPI.search(event.text) for event in log.events):
+        message += " Its parts come from different builds."
+        fix = "mend the MPI: envkit doctor names the file or the variable, and envkit sync repairs from a lock"
     if not rule:
         rule, message, fix = _unexplained(first, followed)
     elif rule == "collective-timeout":

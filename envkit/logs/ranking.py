@@ -13,7 +13,13 @@ _IMPORT_TROUBLE = re.compile(
 _NO_PMI_SERVER = re.compile(r"PMII_singinit|OPAL ERROR")
 _USER_SITE = re.compile(r"/\.local/lib/python[\d.]+/site-packages/")
 _OTHER_SITE = re.compile(r"(?<!/\.local)/lib(?:64)?/python[\d.]+/(?:site|dist)-packages/")
-_ALSO_BY_USER_SITE = ("application", "extension-torch-mismatch", "numpy2-incompatible", "pydantic-mismatch")
+_ALSO_BY_USER_SITE = (
+    "application",
+    "symbol-undefined",
+    "extension-torch-mismatch",
+    "numpy2-incompatible",
+    "pydantic-mismatch",
+)
 _LOOKED_AHEAD, _LAST_LINES = 200, 10
 
 

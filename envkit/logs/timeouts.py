@@ -34,7 +34,7 @@ def describe_timeout(events: Sequence[Event], log: Log) -> tuple[str, str]:
         parts.append(f"Rank {ranges(absent)} {'never arrived' if is_certain else 'reported nothing'}.")
     else:
         parts.append("The log does not show which rank was missing.")
-    seconds = max((limit or 1800) * 4, 600)
+    seconds = max((limit or 1800) * 4, 1800)
     setting = next((text for fact, text in _SETTINGS.items() if fact in log.facts), _PLAIN_TORCH)
     longer = setting.format(seconds=seconds, minutes=seconds // 60)
     first_number = min((int(work[1]) for work in works), default=0)

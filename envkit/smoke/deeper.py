@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from envkit.errors import EnvkitError
+from envkit.errors import EnvkitError, InputError
 
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
@@ -26,6 +26,12 @@ class Deeper:
         self.variables()
         if self.model_size and not self.save_dir:
             raise EnvkitError("--model-size needs --save-dir, the folder that the job will save to")
+
+    def checked_here(self) -> "Deeper":
+        for folder in filter(None, (self.save_dir, self.nvme_dir)):
+            if not os.path.isdir(folder):
+                raise InputError(folder, "is not a folder. Make it first, so that the test writes where the job will")
+        return self
 
     def asks_for(self, group: str) -> bool:
         about_saving = self.save_dir or self.collective_timeout or self.group_by != "deepspeed"

@@ -25,7 +25,8 @@ _FIXES = {
     "gpu-hardware-fault": "tell the administrators",
     "gpu-slow": "tell the administrators: every rank waits for the slowest",
     "timeout-not-applied": "give the timeout to whatever makes the group first",
-    "save-near-timeout": "raise the timeout, or save shards with save_checkpoint and run zero_to_fp32.py afterwards",
+    "save-near-timeout": "raise DEEPSPEED_TIMEOUT (minutes), or the Trainer's ddp_timeout (seconds)\n"
+    "or save shards with save_checkpoint, and run zero_to_fp32.py afterwards",
 }
 
 
@@ -122,6 +123,8 @@ def _failed(name: str, failure: dict[str, Any] | None, outcome: Outcome, before:
         rule, message, fix = cause.rule, f"{cause.message} {message}", (cause.fix or "").partition("\nconfirm: ")[0]
     elif rule == "probe-timeout":
         fix = f"on a slow file system, allow more time: envkit smoke --only {name} --timeout {outcome.seconds * 3:.0f}"
+    if rule == "mpi-init-failed" and "torchrun" not in (fix or ""):
+        fix = f"{fix}\nor start jobs with deepspeed, torchrun or accelerate launch, so that MPI is never touched"
     own_lines = _LAUNCHER_EPILOGUE.split(output)[0]
     evidence = last_lines(own_lines if own_lines.strip() else output, _SHOWN_LINES)
     seconds = max(0.0, outcome.seconds - sum(result.check.seconds for result in before))

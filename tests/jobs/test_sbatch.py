@@ -113,3 +113,17 @@ def test_a_script_really_fails_and_works_after_the_printed_fix(slurm, cpu_stack,
     assert lint(write(script, head + correction)).findings == ()
     status, log = slurm.sbatch(script)
     assert status == 0, log
+
+
+@pytest.mark.parametrize(("words", "cause"), [
+    (["--", "torchrun", "a.py"], "give --launcher"), (["--gpu-per-node", "4", "--", "a.py"], "mean --gpus-per-node"),
+])  # fmt: skip
+def test_a_script_that_could_not_run_is_not_written(tmp_path, words, cause):
+    run = envkit("sbatch", "--prefix", tmp_path, *words)
+    assert (run.status, run.out) == (2, "") and cause in run.err
+
+
+def test_an_earlier_script_is_kept(tmp_path):
+    script = write(tmp_path / "job.sbatch", "mine")
+    assert envkit("sbatch", "--prefix", tmp_path, "--time", "1", "-o", script, "--", "a.py").status == 0
+    assert (tmp_path / "job.sbatch.bak").read_text() == "mine" and "a.py" in script.read_text()

@@ -18,8 +18,22 @@ ACCELERATE = (
 )
 ALONE = "torchrun --nproc_per_node=4"
 SIX = 'cat >z.json <<E\n{"train_batch_size": 6, "x": {"stages": 2}}\nE\n'
+YAML = "cat >a.yaml <<E\ndistributed_type: DEEPSPEED\nnum_machines: 2\nnum_processes: 8\n"
+YAML += "deepspeed_config:\n  zero_stage: 2\nE\n"
 # (rule, a script, text in it, and what mends it)
 PAIRS = [
+    (
+        "hostfile-invalid",
+        f"{HEAD}deepspeed --num_nodes 2 --num_gpus 4 a.py",
+        "deepspeed",
+        "deepspeed --hostfile $HOSTS",
+    ),
+    (
+        "missing-srun",
+        f"{HEAD}{YAML}accelerate launch --config_file a.yaml a.py",
+        "zero_stage: 2",
+        "deepspeed_hostfile: h",
+    ),
     ("missing-srun", f"{HEAD}time {C10D} a.py", "time", "srun"),
     ("missing-srun", f'{HEAD}L="{C10D}"\nCMD="$L a.py"\neval $CMD', "eval", "srun"),
     (

@@ -115,6 +115,9 @@ def timeout(rank, number=900, operation="ALLREDUCE"):
         ("nranks 4\n" + timeout(0, 1) + timeout(1, 1), "collective-timeout", "Rank 2-3 reported nothing"),
         (case("mpi-init-failed-2"), "mpi-init-failed", "fell back to MPI"),
         ("Framework: pml\nComponent: yalla\nMPI_INIT failed\n", "mpi-init-failed", "unset OMPI_MCA_pml"),
+        (case("mpi-init-failed"), "mpi-init-failed", "different builds"),
+        ("ImportError: /e/libopen-pal.so.80: undefined symbol: pmix_names\n", "mpi-init-failed", "envkit doctor"),
+        ("ImportError: /e/libgit2.so: undefined symbol: ssh_new\n", "symbol-undefined", "LD_LIBRARY_PATH"),
         (case("rendezvous-timeout"), "rendezvous-timeout", "Line 4 warns that master_addr was ignored"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 from envkit.smoke.events import read_events
 from envkit.smoke.launch import PROBE_FOLDER
 from tests.fakes import compile_library
-from tests.support import envkit_json, sabotage
+from tests.support import envkit, envkit_json, sabotage
 
 
 @pytest.mark.parametrize(
@@ -88,3 +88,8 @@ def test_ecc_and_throttling_with_a_stand_in_driver(cpu_stack, tmp_path, errors, 
     int nvmlDeviceGetCurrentClocksThrottleReasons(void *h, long *n) {{ *n = {throttles}; return 0; }}"""
     compile_library(tmp_path / "libnvidia-ml.so.1", source)
     assert health(cpu_stack, "health.state", LD_LIBRARY_PATH=str(tmp_path)) == ending
+
+
+def test_a_folder_that_is_not_there_is_refused_at_once(records, tmp_path):
+    run = envkit("smoke", "-p", records.prefix, "--save-dir", tmp_path / "out")
+    assert run.status == 2 and "is not a folder" in run.err
