@@ -18,6 +18,8 @@ class Plan:
     remove: tuple[Package, ...] = ()
     # Paths in the prefix that no package owns and that do harm. They are moved, not deleted.
     set_aside: tuple[str, ...] = ()
+    # The environment that it was made for. Another sync may change that before this one gets its turn.
+    basis: Inventory
 
     def __bool__(self) -> bool:
         return bool(self.install or self.remove or self.set_aside)
@@ -76,6 +78,7 @@ def make_plan(lock: Lock, inventory: Inventory, damaged: Collection[Key], strays
     return Plan(
         install=tuple(pin for key, pin in sorted(wanted.items()) if key in redo),
         remove=tuple(package for package in own if package.key in redo | drop),
+        basis=inventory,
         set_aside=tuple(sorted(set(strays))),
     )
 

@@ -57,7 +57,6 @@ class Sync:
     def apply(self, plan: Plan) -> None:
         from envkit.build.downloads import fetch_archives, find_urls
 
-        before = read_inventory(self.target)
         names = {pin.name for pin in plan.install if pin.manager == "conda"}
         every = [pin for pin in wanted_pins(self.lock, "").values() if pin.manager == "conda"]
         located = find_urls(every, self.lock.channels) if names else every
@@ -66,7 +65,7 @@ class Sync:
             self.progress(f"fetching {counted(len(names), 'conda package')}")
         archives = fetch_archives([pin for pin in located if pin.name in names], self.progress)
         with self._exclusively():
-            if read_inventory(self.target) != before:
+            if read_inventory(self.target) != plan.basis:
                 raise EnvkitError(f"{self.target.prefix} changed since the plan was made. Run sync again")
             begin_work(self.target, [pin.key for pin in plan.install])
             try:

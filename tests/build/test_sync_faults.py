@@ -8,6 +8,10 @@ import subprocess
 
 import pytest
 
+from envkit.build.sync import Sync
+from envkit.errors import EnvkitError
+from envkit.installed.target import Target
+from envkit.locks.reading import read_lock
 from tests.fakes import explicit_list, make_conda_archive, make_venv, make_wheel
 from tests.support import clean_variables, envkit, envkit_command, envkit_json, succeed, write
 
@@ -118,3 +122,13 @@ def test_a_wheel_is_not_installed_through_a_link_to_a_checkout(tmp_path):
     run = envkit("sync", lock, "-p", prefix, "--yes")
     assert run.status == 2 and "leads out of the environment" in run.err
     assert checkout.read_text() == "mine"
+
+
+def test_a_plan_that_another_sync_has_overtaken_is_dropped(tmp_path):
+    first, second, prefix = lock_of(tmp_path, "1"), lock_of(tmp_path, "2"), tmp_path / "env"
+    slow = Sync(target=Target(prefix=prefix), lock=read_lock(first), progress=print)
+    plan = slow.plan()
+    assert envkit("sync", second, "-p", prefix).status == 0
+    with pytest.raises(EnvkitError, match="changed since the plan"):
+        slow.apply(plan)
+    assert is_clean(second, prefix)
