@@ -52,18 +52,12 @@ def run_cluster(options: ClusterOptions) -> Report:
     finally:
         fleet.close()
     findings = [*_losses(session), *session.findings]
-    detail = f"{brief(fleet.alive)} through {launcher.kind}" + (
-        f", in {groups} groups" if groups > 1 else ", all equal"
-    )
-    differing = [finding for finding in findings if finding.rule == "nodes-differ"]
     findings = [_softened(finding) for finding in findings] if options.quick else findings
-    nodes_failed = fleet.lost or any(
-        finding.severity == "error" for finding in findings if finding.rule == "nodes-differ"
-    )
-    if fleet.lost:
-        detail = f"{brief(fleet.lost)} of {brief(options.nodes)}"
-    elif not differing:
-        detail = f"{brief(fleet.alive)} through {launcher.kind}, all equal"
+    differing = [finding for finding in findings if finding.rule == "nodes-differ"]
+    nodes_failed = fleet.lost or any(finding.severity == "error" for finding in differing)
+    kinds = f"in {groups} groups" if differing and groups > 1 else "all equal"
+    detail = f"{brief(fleet.alive)} through {launcher.kind}, {kinds}"
+    detail = f"{brief(fleet.lost)} of {brief(options.nodes)}" if fleet.lost else detail
     checks = [Check(name="nodes", status="failed" if nodes_failed else "passed", detail=detail), *session.checks]
     return Report(
         command="cluster",

@@ -62,7 +62,7 @@ def _check_lines(checks: Sequence[Check], width: int) -> Iterator[Line]:
         if names and (not words or (status != "passed" and groups.count(group) > 1)):
             words = f"{names}: {words}" if words else names
         first, *rest = _wrap(words, width - 20) or [""]
-        yield [(f"{status:<9}", _STYLES[status]), (f"{group:<11}{first}".rstrip(), "")]
+        yield [(f"{status:<9}", _STYLES[status]), (f"{group:<10} {first}".rstrip(), "")]
         yield from ([(" " * 20 + line, "")] for line in rest)
 
 

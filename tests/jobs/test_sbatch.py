@@ -86,7 +86,8 @@ def test_one_failed_task_ends_all_and_is_explained(slurm, cpu_stack, tmp_path):
     code += "    print('OSError: No space left on device')\n    sys.exit(200)\n"
     write(tmp_path / "train.py", code + "time.sleep(500)")
     status, log = slurm.sbatch(generate(cpu_stack, tmp_path, "srun", "python", "train.py"))
-    assert status == 200 and "error  disk-full" in log, log
+    # srun gives the status of either task: the one that failed, or the one that it then terminated.
+    assert status in (200, 143) and "error  disk-full" in log, log
 
 
 WORLD = "import torch.distributed as d\nd.init_process_group('gloo')\nassert d.get_world_size() == 2\nd.barrier()"
