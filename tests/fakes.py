@@ -81,13 +81,14 @@ def explicit_list(path, *lines):
 
 
 _SOLVE_AND_INSTALL = """
-import asyncio, sys, rattler
+import asyncio, os, sys, rattler
 prefix, channel, cache, *specs = sys.argv[1:]
 async def main():
     gateway = rattler.Gateway(cache_dir=cache + "/repodata")
     records = await rattler.solve([channel], specs, gateway=gateway, virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, prefix, cache_dir=cache, show_progress=False)
 asyncio.run(main())
+os._exit(0)  # rattler's threads can crash a Python that is shutting down.
 """
 
 

@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so each pays only for itself."""
 
+import contextlib
 import gc
 import importlib
 import os
@@ -52,6 +53,18 @@ def _restore_variables() -> None:
 
 
 def main() -> None:
+    try:
+        _run(sys.argv[1:])
+    except SystemExit as leaving:
+        if sys.argv[1:2] in (["sync"], ["lock"]) and isinstance(leaving.code, int):
+            # rattler's threads can crash a Python that shuts down just after a download.
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+            os._exit(leaving.code)
+        raise
+
+
+def _run(arguments: list[str]) -> None:
     _restore_variables()
     # Records become a great many small objects with no cycles, and searching those for cycles is slow.
     gc.set_threshold(500_000)
@@ -61,7 +74,6 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
-    arguments = sys.argv[1:]
     if arguments[:1] == ["lock"]:
         from envkit.cli.lock import with_upgrade_value
 

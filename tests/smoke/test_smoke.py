@@ -101,7 +101,9 @@ def test_a_python_that_cannot_start(tmp_path):
 
 
 def event(kind, **fields):
-    return "@@envkit " + json.dumps({"check": "a", "event": kind, "seconds": 0, "detail": "", "gpu": False, **fields})
+    return "@@envkit " + json.dumps(
+        {"rank": 0, "check": "a", "event": kind, "seconds": 0, "detail": "", "gpu": False, **fields}
+    )
 
 
 @pytest.mark.parametrize(
