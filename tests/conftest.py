@@ -49,6 +49,12 @@ def make_conda_env(big):
 
 
 @pytest.fixture(scope="session")
+def program(make_conda_env):
+    """The machine's own, or else conda-forge's package of that name."""
+    return lambda name: shutil.which(name) or make_conda_env(name, name) / "bin" / name
+
+
+@pytest.fixture(scope="session")
 def conda_tools(make_conda_env, big):
     """The folder of the real conda and micromamba."""
     os.environ["CONDA_PKGS_DIRS"] = str(big / "pkgs")

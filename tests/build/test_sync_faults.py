@@ -34,13 +34,13 @@ def is_clean(lock, prefix):
 
 
 @pytest.mark.parametrize("call", ["unlink", "rename", "mkdir"])
-def test_killed_at_each_change_to_the_disk(tmp_path, call):
+def test_killed_at_each_change_to_the_disk(program, tmp_path, call):
     """strace kills it at the first such call, then at the second, and so on."""
     old, new, prefix = lock_of(tmp_path, "1"), lock_of(tmp_path, "2"), tmp_path / "env"
     assert envkit("sync", old, "-p", tmp_path / "before").status == 0
     for number in range(1, 40):
         succeed("sh", "-c", 'rm -rf "$1"; cp -a "$0" "$1"', tmp_path / "before", prefix)
-        tracer = ["strace", "-fqq", "-o", os.devnull, "-e", f"inject=/^{call}:signal=KILL:when={number}"]
+        tracer = [program("strace"), "-fqq", "-o", os.devnull, "-e", f"inject=/^{call}:signal=KILL:when={number}"]
         command = [*tracer, *envkit_command("sync", new, "-p", prefix, "--yes")]
         if subprocess.run(command, env=clean_variables(), capture_output=True, timeout=120).returncode == 0:
             break

@@ -9,8 +9,8 @@ def test_the_default_label_is_the_hash_of_the_default_stack():
     assert succeed("sh", ROOT / "docker/lock-hash.sh", ROOT).strip() in (ROOT / "docker/Dockerfile").read_text()
 
 
-def test_the_shell_scripts_pass_shellcheck():
-    assert succeed("shellcheck", *ROOT.glob("docker/*.sh"), *ROOT.glob(".ci/*"), ROOT / "bin/envkit") == ""
+def test_the_shell_scripts_pass_shellcheck(program):
+    assert succeed(program("shellcheck"), *ROOT.glob("docker/*.sh"), *ROOT.glob(".ci/*"), ROOT / "bin/envkit") == ""
 
 
 @pytest.mark.parametrize("own_code", [False, True])

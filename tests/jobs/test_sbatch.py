@@ -30,7 +30,7 @@ with open(os.uname().nodename, "w") as stream:
 
 @pytest.mark.parametrize("where", ["conda", "venv", "image"])
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_a_script_passes_lint_and_shellcheck(tmp_path, records, launcher, where):
+def test_a_script_passes_lint_and_shellcheck(program, tmp_path, records, launcher, where):
     places = {"conda": records.prefix, "venv": make_venv(tmp_path / "my venv"), "image": write(tmp_path / "a.sif", "")}
     options = [
         "--image" if where == "image" else "--prefix",
@@ -49,7 +49,7 @@ def test_a_script_passes_lint_and_shellcheck(tmp_path, records, launcher, where)
     assert ("warning" in run.err) == (where == "conda" or (where == "venv" and launcher != "srun"))
     assert '#SBATCH -p gpu\n#SBATCH --job-name="my job"\n#SBATCH --exclusive\n' in script.read_text()
     assert lint(script).findings == ()
-    succeed("shellcheck", script)
+    succeed(program("shellcheck"), script)
 
 
 @pytest.mark.parametrize(
