@@ -45,7 +45,9 @@ def check_displacement(linking: Linking, variables: Mapping[str, str], fixes: Fi
         cause = fix_for_outsider(path, variables)
         ours = own.get(name) or (own_by_stem.get(_stem(name)) if cause and cause[0] == "LD_PRELOAD" else None)
         # By the default search, a wheel's private libgomp and the system's can both be right.
-        matters = cause or is_inside(path, fixes.target.prefix) or _CUDA_LIBRARY.match(name) or _MPI_PART.match(name)
+        # Other users of CUDA are traced without torch, whose copies would already be there, or load theirs by path.
+        is_the_jobs = _CUDA_LIBRARY.match(name) and linking.job.loaded.get(name) == path
+        matters = cause or is_inside(path, fixes.target.prefix) or is_the_jobs or _MPI_PART.match(name)
         if ours and matters and os.path.realpath(ours) != os.path.realpath(path):
             by_folder.setdefault(os.path.dirname(path), {})[path] = ours
     for pairs in by_folder.values():

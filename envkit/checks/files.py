@@ -112,4 +112,6 @@ def _finding(package: Package, items: list[Damage], inventory: Inventory, fixes:
 
 def _is_harmless(item: Damage) -> bool:
     dispensable = any(part in item.path for part in _DISPENSABLE_FOLDERS) or item.path.endswith(_DISPENSABLE_ENDINGS)
-    return item.fault in ("copied-link", "wheel") or (item.fault == "missing" and dispensable)
+    # Sites add their own certificate authority to these.
+    is_trust_store = item.fault == "altered" and item.path.endswith("/cacert.pem")
+    return is_trust_store or item.fault in ("copied-link", "wheel") or (item.fault == "missing" and dispensable)

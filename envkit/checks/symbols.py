@@ -198,6 +198,9 @@ class SymbolRules:
                 explains = frozenset(f"content of {self._altered[os.path.realpath(path)]}" for path in suspects)
                 topics = frozenset()
         elif _TORCH_SYMBOL.match(symbol) and self._torch and owner and not self._is_torch(file):
+            # An optional bridge, as cuda-core's is, finds torch already loaded. It was traced without torch.
+            if trace is not self._linking.job and not any(n.startswith(("libtorch", "libc10")) for n in trace.loaded):
+                return None
             rule, fix = "extension-torch-mismatch", self._rebuild(owner)
             message = f"{owner.label} was built for another torch than {self._torch.version}. {message}"
             topics |= {"torch"}

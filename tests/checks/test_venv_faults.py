@@ -71,6 +71,29 @@ def test_an_extension_built_for_another_torch(venv, symbol, fits):
     assert venv.doctor().problems == ([] if fits else [("extension-torch-mismatch", "flash-attn")])
 
 
+def test_an_optional_bridge_to_torch_is_no_mismatch(venv):
+    venv.add_torch()
+    venv.add("cuda-core", {f"core/bridge{TAG}": venv.library("b.so", calling("aoti_torch_dtype_float32"))})
+    assert venv.doctor().problems == []
+
+
+@pytest.mark.parametrize("requires", [[], ["torch"]])
+def test_the_systems_cuda_library_matters_only_in_the_jobs_process(venv, requires):
+    venv.add_torch()
+    venv.add("nvidia-cufft", {"nvidia/cufft/lib/libcufft.so.12": venv.library("libcufft.so.12")})
+    extension = venv.library("m.so", "int m;", "-l:libcufft.so.12", f"-Wl,-rpath,{venv.folder}/build")
+    venv.add("p", {f"p/m{TAG}": extension}, requires)
+    assert venv.doctor().problems == [("cuda-library-shadowed", "libcufft.so.12")] * len(requires)
+
+
+@pytest.mark.parametrize(("name", "severity"), [("cacert.pem", "warning"), ("core.py", "error")])
+def test_a_certificate_that_the_site_added_is_only_a_warning(venv, name, severity):
+    venv.add("certifi", {f"certifi/{name}": "# a"})
+    path = write(venv.site / "certifi" / name, "# a, and more")
+    os.utime(path, (path.stat().st_mtime + 600,) * 2)
+    assert [(f["rule"], f["severity"]) for f in venv.doctor().findings] == [("file-altered", severity)]
+
+
 def test_two_cuda_runtimes(venv):
     venv.add_torch()
     files = {"apex/libcudart.so.11.0": venv.library("libcudart.so.11.0")}
