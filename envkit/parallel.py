@@ -45,8 +45,12 @@ def overlapped(work: Callable[[_Item], _Result], items: Iterable[_Item], *, at_o
         start(THREADS - len(threads))
         for thread in threads:
             thread.join()
-    finally:
+    except BaseException:
+        # Work that has begun may own child processes, which it must be left to reap.
         waiting.clear()
+        for thread in threads:
+            thread.join()
+        raise
     if errors:
         raise errors[0]
     return [results[position] for position in range(len(results))]

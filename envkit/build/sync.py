@@ -88,7 +88,7 @@ class Sync:
         from envkit.build.confinement import confine_archives, confine_wheels
         from envkit.build.pip_install import install_pins
 
-        prefix, sites = self.target.prefix, read_inventory(self.target).site_folders
+        prefix, sites = self.target.prefix, plan.basis.site_folders
         if plan.set_aside:
             self.progress(
                 f"moving what does not belong to {set_aside(prefix, plan.set_aside, self.target.state_folder)}"

@@ -5,9 +5,9 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from envkit.files import is_inside, read_head
 from envkit.installed.contents import Promise, promised_files
@@ -15,6 +15,7 @@ from envkit.installed.model import Inventory, Package
 from envkit.parallel import CORES, overlapped
 
 Fault = Literal["missing", "kind", "copied-link", "truncated", "altered", "unusable", "outside", "interpreter", "wheel"]
+_Item = TypeVar("_Item")
 _BATCH = 400
 _LARGE = 2**20
 _LINKED_OUT = "is a link that leads out of the environment"
@@ -76,6 +77,12 @@ def survey_disk(inventory: Inventory, promises: list[tuple[Package, list[Promise
     return Disk(promises=promises, damage=damage, interpreters=surveyor.interpreters)
 
 
+def _damage_of(examine: Callable[[_Item], Damage | None], items: Sequence[_Item]) -> list[Damage]:
+    batches = [items[start : start + _BATCH] for start in range(0, len(items), _BATCH)]
+    found = overlapped(lambda batch: list(filter(None, map(examine, batch))), batches)
+    return [damage for batch in found for damage in batch]
+
+
 class _Surveyor:
     def __init__(self, prefix: str, promised: Container[str], deep: bool) -> None:
         self._promised = promised
@@ -92,9 +99,7 @@ class _Surveyor:
                 every.add(folder)
                 folder = folder.rpartition("/")[0]
         ordered = sorted(every)
-        batches = [ordered[start : start + _BATCH] for start in range(0, len(ordered), _BATCH)]
-        for batch in overlapped(lambda batch: [self._folder_fault(folder) for folder in batch], batches):
-            self._bad_folders.update((damage.path, damage) for damage in batch if damage)
+        self._bad_folders = {damage.path: damage for damage in _damage_of(self._folder_fault, ordered)}
         for folder in ordered if self._bad_folders else ():
             if inherited := self._bad_folders.get(folder.rpartition("/")[0]):
                 self._bad_folders[folder] = inherited
@@ -113,17 +118,12 @@ class _Surveyor:
         return None
 
     def examine_all(self, claims: Sequence[Sequence[Promise]]) -> list[Damage]:
-        batches = [claims[start : start + _BATCH] for start in range(0, len(claims), _BATCH)]
-        return [damage for batch in overlapped(self._examine_batch, batches) for damage in batch]
+        return _damage_of(self._examine_claims, claims)
 
-    def _examine_batch(self, batch: Iterable[Sequence[Promise]]) -> list[Damage]:
-        found = []
-        for claims in batch:
-            damage = self._examine(claims[0])
-            # A file that two packages share holds one package's content, and that is right.
-            if damage and all(self._examine(other) for other in claims[1:]):
-                found.append(damage)
-        return found
+    def _examine_claims(self, claims: Sequence[Promise]) -> Damage | None:
+        damage = self._examine(claims[0])
+        # A file that two packages share holds one package's content, and that is right.
+        return damage if damage and all(self._examine(other) for other in claims[1:]) else None
 
     def _examine(self, promise: Promise) -> Damage | None:
         path = promise.path
