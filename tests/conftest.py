@@ -14,6 +14,8 @@ from tests.support import envkit, launcher, restore, succeed
 
 settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("seeded")
+# No site file of the developer's machine may change a test's result.
+os.environ["ENVKIT_SITE"] = ""
 
 
 def is_parallel(config):

@@ -8,6 +8,7 @@ from tests.support import ROOT
 # A package imports only from its own row and the rows above it.
 LAYERS = [
     "errors files process python_settings redact parallel wording yamlfile",
+    "site_file",
     "packages schedulers",
     "rules",
     "findings locks logs report",

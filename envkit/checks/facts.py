@@ -19,6 +19,7 @@ from envkit.files import list_folder, read_head
 from envkit.host.driver import Driver, query_driver
 from envkit.host.resources import Resources, read_resources
 from envkit.host.toolchain import Toolchain, read_toolchain
+from envkit.site_file import Site, read_site
 
 _Fact = TypeVar("_Fact")
 # The N in libmpi.so.N: 40 for Open MPI, and 12 for MPICH.
@@ -53,6 +54,10 @@ class Facts:
     @_read_once
     def inventory(self) -> Inventory:
         return read_inventory(self.target)
+
+    @_read_once
+    def site(self) -> Site:
+        return read_site()
 
     @_read_once
     def activation(self) -> Activation:

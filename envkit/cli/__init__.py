@@ -19,6 +19,7 @@ from envkit.cli.lock import with_upgrade_value
 from envkit.cli.output import complain
 from envkit.cli.verbosity import take_verbosity
 from envkit.errors import EnvkitError
+from envkit.site_file import read_site
 
 # Each command is a function in the module of the same name. The hidden `node` is in the module `cluster`.
 COMMANDS = (
@@ -57,6 +58,8 @@ def _options(
 
     Exit status: 0, no error was found; 1, one was; 2, envkit could not do the job.
     """
+    # Refuse a faulty site file before the command has done any work.
+    read_site()
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
+from dataclasses import replace
 from typing import NoReturn
 
 import typer
@@ -15,6 +16,7 @@ from envkit.report import render
 from envkit.report.as_text import render_text
 from envkit.report.plain import printable
 from envkit.rules import Report
+from envkit.site_file import read_site
 
 _WIDEST = 110
 
@@ -53,6 +55,7 @@ def _ask() -> bool:
 
 
 def finish(report: Report, output_format: Format, show_all: bool = False) -> NoReturn:
+    report = replace(report, help=read_site().help)
     width = min(shutil.get_terminal_size((_WIDEST, 24)).columns, _WIDEST)
     if output_format is Format.text and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
         write(_in_colour(report, width, show_all))

@@ -1,7 +1,8 @@
 """Activating an environment.
 
 One shell script activates a conda environment everywhere: in the checks and the probes, in `bin/activate.sh`, in job
-scripts, in the images and in `envkit run`. It takes conda's own steps, in conda's order.
+scripts, in the images and in `envkit run`. It takes conda's own steps, in conda's order. The site's modules and
+variables come before it, and also before the activation of a venv.
 """
 
 import os
@@ -12,9 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from envkit import process
+from envkit.environment.site_setup import setup_lines, site_modules
 from envkit.environment.target import Target
+from envkit.site_file import read_site
 
 _TIMEOUT = 30
+# The exit status with which the activation says that one of the site's modules did not load.
+_MODULE_FAILED = 98
 _MARK = "\0envkit-variables\0"
 _PRINT_VARIABLES = "exec 2>/dev/null; printf '\\0envkit-variables\\0'; exec /usr/bin/env -0"
 # A Python script that prints shell commands for the environment variables stored in a conda prefix. It reads those of
@@ -77,26 +82,30 @@ class Activation:
     variables: dict[str, str]
     # Why activation failed, or None. After a failure, `variables` lacks whatever the activation scripts would have set.
     failure: str | None = None
+    # It was a module of the site's that failed, and not a script of the environment's.
+    module_failed: bool = False
 
 
 def activate(target: Target) -> Activation:
     """Return this shell's variables, with the target activated on top of them unless it is active already."""
-    if target.active or not target.is_conda:
+    if target.active or not (script := _whole_script(target)):
         return Activation(variables=_without_scripts(target))
-    outcome = process.run(_in_bash(target, _PRINT_VARIABLES), timeout=_TIMEOUT)
+    outcome = process.run(_in_bash(script, _PRINT_VARIABLES), timeout=_TIMEOUT)
     output, found, listing = outcome.output.partition(_MARK)
     if not found or not outcome.ok:
-        failure = " ".join((f"it {outcome.ending}.", *process.last_lines(output, 2)))
-        return Activation(variables=_without_scripts(target), failure=failure)
+        module_failed = outcome.status == _MODULE_FAILED
+        said = process.last_lines(output, 100)[:2] if module_failed else process.last_lines(output, 2)
+        failure = " ".join(said if module_failed else (f"it {outcome.ending}.", *said))
+        return Activation(variables=_without_scripts(target), failure=failure, module_failed=module_failed)
     pairs = (entry.partition("=") for entry in listing.split("\0") if entry)
     return Activation(variables={name: value for name, _, value in pairs})
 
 
 def activated_command(target: Target, command: list[str]) -> tuple[list[str], dict[str, str]]:
     """Return a command line that activates the target and then becomes `command`, and the variables for it."""
-    if target.active or not target.is_conda:
+    if target.active or not (script := _whole_script(target, module_status=2)):
         return command, _without_scripts(target)
-    return [*_in_bash(target, 'exec -- "$@"'), *command], dict(os.environ)
+    return [*_in_bash(script, 'exec -- "$@"'), *command], dict(os.environ)
 
 
 def standalone_script(prefix: Path, *, careful: bool = True) -> str:
@@ -114,9 +123,22 @@ def _script(prefix: Path, *, python: str, on_failure: str) -> str:
     )
 
 
-def _in_bash(target: Target, afterwards: str) -> list[str]:
-    # envkit's own Python reads the stored variables, because the target's may be broken.
-    script = _script(target.prefix, python=sys.executable, on_failure=" || exit 2")
+def _whole_script(target: Target, module_status: int = _MODULE_FAILED) -> str:
+    """Return the site's setup and the target's activation. The result is empty if neither needs a shell."""
+    site = read_site()
+    lines = setup_lines(site, site_modules(site, target), on_failure=f"exit {module_status}")
+    if target.is_conda:
+        # envkit's own Python reads the stored variables, because the target's may be broken.
+        lines.append(_script(target.prefix, python=sys.executable, on_failure=" || exit 2"))
+    elif lines:
+        prefix = shlex.quote(str(target.prefix))
+        lines.append(f'export PATH={prefix}/bin:"$PATH"')
+        if target.is_venv:
+            lines += [f"export VIRTUAL_ENV={prefix}", "unset PYTHONHOME"]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _in_bash(script: str, afterwards: str) -> list[str]:
     # Run the packages' activation scripts in a shell function, so that they cannot see or change the arguments, input
     # or output of the command that runs after them.
     text = f"envkit_activate() {{\n{script}}}\nenvkit_activate </dev/null >&2\n{afterwards}"

@@ -24,6 +24,7 @@ def render_json(report: Report) -> str:
         "gpu_tested": report.gpu_tested,
         "imports_tested": report.imports_tested,
         "outcome": report.outcome,
+        "help": report.help,
         "checks": [{**asdict(check), "seconds": round(check.seconds, 3)} for check in report.checks],
         "findings": [
             {name: value for name, value in vars(finding).items() if name not in _INTERNAL_FIELDS}

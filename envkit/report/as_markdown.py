@@ -42,6 +42,8 @@ def render_markdown(report: Report, show_all: bool = False, *, title: str = "") 
             lines += _finding(finding)
     if findings.summary:
         lines += [escape(f"{findings.summary} fix: {findings.fix}" if findings.fix else findings.summary), ""]
+    if report.help and (report.count("error") or report.count("warning")):
+        lines += [f"Help: {escape(report.help)}", ""]
     return "\n".join(lines)
 
 

@@ -41,6 +41,8 @@ def render_text(report: Report, width: int, show_all: bool = False) -> list[Line
         lines += [[], *([(line, "")] for line in _wrap(findings.summary, width))]
     if findings.fix:
         lines.append([(f"fix: {findings.fix}", "")])
+    if report.help and (report.count("error") or report.count("warning")):
+        lines += [[], [("help: ", "bold"), (report.help, "")]]
     lines += [[], [(verdict(report), "bold green" if report.ok else "bold red")]]
     return [[(printable(text).replace("\n", "\\n"), style) for text, style in line] for line in lines]
 

@@ -99,6 +99,8 @@ class Check:
     reason: str | None = None
     seconds: float = 0.0
     detail: str | None = None
+    # The check was skipped because time ran out, or because it could not get to all nodes or GPUs.
+    not_reached: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +116,8 @@ class Report:
     strict: bool = False
     # How the job ended, if the report is that of `explain` on one job.
     outcome: JobOutcome | None = None
+    # Where to ask for help, from the site file.
+    help: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -160,6 +164,10 @@ def _place(finding: Finding) -> float:
     if finding.severity == "warning" and finding.rank is Rank.PACKAGES and not finding.minor:
         return 0.25
     return SEVERITIES.index(finding.severity) + 0.5 * finding.minor
+
+
+def not_reached(name: str, why: str = "the time ran out") -> Check:
+    return Check(name=name, status="skipped", reason=f"not reached: {why}", not_reached=True)
 
 
 def status_of(findings: Iterable[Finding]) -> Status:

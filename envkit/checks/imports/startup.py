@@ -19,6 +19,7 @@ from envkit.packages.versions import NumericVersion
 from envkit.process import last_lines
 from envkit.rules import Clues, Family, Finding, Fix, Rule, Topic
 from envkit.rules.shared import PYTHON_BROKEN
+from envkit.site_file import site_files
 from envkit.wording import first_few
 
 ACTIVATION_FAILED = Rule(
@@ -50,7 +51,15 @@ class _Diagnosis(NamedTuple):
 
 @static_rule(order=10)
 def check_activation(context: Context) -> Iterator[Finding]:
-    if failure := context.facts.activation.failure:
+    activation = context.facts.activation
+    if activation.module_failed:
+        yield ACTIVATION_FAILED.finding(
+            subject="module load",
+            message=f"The modules that the site file lists do not load, so the checks ran without them and without the "
+            f"environment's activation scripts. The module command says: {activation.failure}",
+            fix=Fix.say(f"correct the modules in {' or '.join(map(str, site_files()))}"),
+        )
+    elif failure := activation.failure:
         yield ACTIVATION_FAILED.finding(
             subject="activate.d",
             message=f"Activating the environment fails: {failure} The checks ran without its activation scripts.",
