@@ -14,7 +14,7 @@ from envkit.logs.lines import (
     without_escapes,
     without_repetition,
 )
-from envkit.logs.marks import stage_of
+from envkit.logs.marks import is_date, stage_of
 from envkit.logs.model import Block, Fact, Frame, Log, LogFile, Mark, Naming, Place, Raised, Stage, TaskSpan, Weight
 from envkit.logs.runs import RestartFinder
 from envkit.logs.signatures import APPLICATION, Tier, table
@@ -64,6 +64,7 @@ _KEPT_FRAMES = 60
 # How many of the lines after an exception may be the rest of its message.
 _CONTINUATION = 10
 _LONGEST_CHAIN = 8
+_MARKS_OF_WORK = 4
 _MOST_WRITERS = 50_000
 _MOST_FACTS = 5000
 
@@ -101,6 +102,7 @@ class BlockReader:
         self._recent: deque[Line] = deque(maxlen=3)
         self._time: float | None = None
         self._dated_order = 0
+        self._last_text = ""
         self._bar_count: list[str] | None = None
         # The blocks since the last timestamp. A launcher's report right after them dates them better than that one.
         self._undated: list[Block] = []
@@ -135,6 +137,9 @@ class BlockReader:
 
     def close(self, line_count: int) -> None:
         self._file.end, self._file.line_count = self._place, line_count
+        # Job scripts often end with the command `date`. Anywhere else, or before any work, a date shows nothing.
+        if is_date(self._last_text) and len(self._file.marks) >= _MARKS_OF_WORK:
+            self._file.marks.append(Mark(Stage.EXIT, self._place, Line(self._number, self._last_text, Origin())))
 
     def _read_line(self, number: int, whole: str) -> None:
         origin, body, is_from_hook = split_prefixes(whole)
@@ -147,7 +152,7 @@ class BlockReader:
             self._writers.clear()
         writer = self._writers.get(origin) or self._writers.setdefault(origin, _Writer())
         line = Line(number, text, origin._replace(rank=self._own_rank) if origin.rank is None else origin)
-        self._file.last_line = line
+        self._file.last_line, self._last_text = line, whole
         time = self._note_time(whole)
         indent = len(body) - len(text)
         if _TRACEBACK in text:

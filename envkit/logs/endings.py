@@ -20,7 +20,7 @@ _EPOCH = re.compile(r"(?i)epoch\W{0,4}(\d{1,7})\b(?!\.\d)")
 # Advice that a library prints, such as Lightning's on "precision", is no summary.
 _ADVICE = re.compile(r"\b(?:you|your|please|should|will)\b")
 # A last line like this announces work other than saving the results, or starts something that was not printed.
-_PROMISES_MORE = re.compile(r"(?i)\b(?!saving|writing)[a-z]+ing\b.*(?:\.\.\.|\u2026)$|[:,\\]$")
+_PROMISES_MORE = re.compile(r"(?i)\b(?!saving|writing)[a-z]+ing\b.*(?:\.\.\.|\u2026)$|(?:[:,]|(?<!\\)\\)$")
 # A mark is an ending only if no more than this many ordinary lines follow it.
 _LINES_AFTER = {Stage.STEP: 12, Stage.METRIC: 5, Stage.SUMMARY: 8, Stage.EXIT: 60, Stage.COMPLETE: 60}
 _LINES_AFTER_SUCCESS = 150

@@ -65,6 +65,7 @@ _START = re.compile(
     r"(?:^\W*|[-:|\]] )(?:start(?:ing)?(?![ _]?(?:time|date))|running|launching|loading(?! best)|begin(?:ning)?)\b"
     r"|\] cmd = |setting ds_accelerator|namespace\(|tracking run with wandb"
 )
+_DATE = re.compile(r"(?:Date: *)?(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),? [\w ]{6,12} \d\d:\d\d:\d\d [\w +-]{2,14}")
 
 
 def stage_of(text: str) -> tuple[Stage | None, bool]:
@@ -110,3 +111,8 @@ def may_be_summary(text: str) -> bool:
 
 def announces_work(text: str) -> bool:
     return bool(_START.search(text))
+
+
+def is_date(line: str) -> bool:
+    """Tell whether the whole line is the output of the command `date`."""
+    return bool(_DATE.fullmatch(line.strip()))

@@ -1,6 +1,7 @@
 """Tells apart the runs in a log that was appended to, as nohup.out is. Only the last run shows how the job ended."""
 
 import re
+from collections.abc import Iterator
 
 from envkit.logs.model import Block, LogFile, Place, Weight
 from envkit.logs.signatures import Tier
@@ -9,6 +10,8 @@ _DIGITS = re.compile(r"\d+")
 _JOB = re.compile(r"\*\*\* JOB (\S+) ON")
 # A shorter first line, such as a row of dashes, also occurs in the middle of a run.
 _SHORTEST_OPENING = 15
+# After a job was stopped, this many lines of progress that no buffer can have held back show that it was started again.
+_STEPS_OF_A_NEW_RUN = 20
 
 
 class RestartFinder:
@@ -41,6 +44,7 @@ def of_last_run(failures: list[Block], file: LogFile) -> list[Block]:
     """Return a file's failures without those of earlier runs, if the last run has a failure of its own."""
     stops = [(block, found[1]) for block in file.blocks if (found := _JOB.search(block.line.text))]
     starts = [*file.restarts[-1:], *(block.place for block, job in stops if job != stops[-1][1])]
+    starts += [*_after_edits(failures), *_after_stops(failures, file)]
     if not starts:
         return failures
     start = max(starts)
@@ -50,3 +54,27 @@ def of_last_run(failures: list[Block], file: LogFile) -> list[Block]:
     # Another program is the next command of the same job, and may have failed only because the first one did.
     is_next_command = bool(causes and causes[0].frames and programs and causes[0].frames[0].path not in programs)
     return last if causes and not is_next_command else failures
+
+
+def _after_edits(failures: list[Block]) -> Iterator[Place]:
+    """Yield where each run starts that had an edited program: the line that a traceback begins with has moved."""
+    numbers: dict[tuple[str, str], int] = {}
+    previous = Place(0, 0)
+    for block in failures:
+        if block.weight is Weight.FATAL and block.frames and (top := block.frames[0]).source:
+            if numbers.get((top.path, top.source), top.number) != top.number:
+                yield previous
+            numbers[top.path, top.source] = top.number
+        previous = block.place
+
+
+def _after_stops(failures: list[Block], file: LogFile) -> Iterator[Place]:
+    """Yield the place of the last Ctrl-C or cancellation after which the job trained again, and then failed."""
+    last_death = next((block for block in reversed(failures) if block.frames and block.tier <= Tier.SIGNAL), None)
+    stops = [
+        block for block in failures if block.tier is Tier.STOPPED and last_death and block.place < last_death.place
+    ]
+    if last_death and stops:
+        between = (mark for mark in file.progress if stops[-1].place < mark.place < last_death.place)
+        if sum(mark.is_bar or mark.time is not None for mark in between) >= _STEPS_OF_A_NEW_RUN:
+            yield stops[-1].place

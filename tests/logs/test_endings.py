@@ -29,6 +29,11 @@ OUTCOMES = {
     "the program says so": (f"{STEPS}Training complete\n", "finished"),
     "the last epoch": ("Epoch 9/10 loss 2\nEpoch 10/10 loss 1\n", "finished"),
     "a closing summary": (f"{STEPS}Test accuracy: 0.93\n", "finished"),
+    "the job script prints the date": (f"{STEPS}Tue Mar 19 09:46:51 UTC 2024\n", "finished"),
+    "the date comes before any work": ("loading\nTue Mar 19 09:46:51 UTC 2024\n", "no-ending"),
+    "a table of results for LaTeX": (f"{STEPS}Test results\n& 77.5 & 84.1 \\\\\n", "finished"),
+    "Ctrl-C, then a run that crashes": (traceback("KeyboardInterrupt") + BARS + CRASH, "failed"),
+    "Ctrl-C, then buffered steps and an echo": (traceback("KeyboardInterrupt") + STEPS + CRASH, "cancelled"),
     "it just stops": (STEPS, "no-ending"),
     "it stops in a bar": (BARS, "no-ending"),
     "it stops after loading": ("Loading shards: 100%|#| 2/2 [00:01<00:00, 1.0it/s]\nloading data done\n", "no-ending"),
@@ -268,3 +273,16 @@ def test_with_no_argument_the_newest_job_is_read(tmp_path, monkeypatch):
         ("slurm-8.err, slurm-8.out (the newest job in this folder)",),
     )
     assert envkit_json("explain", stdin="Training complete\n", cwd=tmp_path).report["outcome"] == "finished"
+
+
+@pytest.mark.parametrize(("line", "root"), [(9, "ValueError: second"), (1, "KeyError: 'label'")])
+def test_a_program_that_was_edited_between_two_crashes_ran_twice(tmp_path, line, root):
+    second = traceback("ValueError: second").replace("line 1,", f"line {line},")
+    assert root in report_on(tmp_path, CRASH + second).findings[0].evidence
+
+
+def test_a_checkpoint_for_another_number_of_ranks(tmp_path):
+    error = (
+        "ZeRORuntimeException: The checkpoint being loaded used a DP world size of 9 but the current world size is 7."
+    )
+    assert "resume with 9 ranks" in report_on(tmp_path, traceback(error)).findings[0].fix
