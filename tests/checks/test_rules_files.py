@@ -85,3 +85,27 @@ def test_the_environment_was_moved(tmp_path):
     assert doctor(records.prefix).problems == []
     moved = records.prefix.rename(tmp_path / "moved")
     assert doctor(moved).problems == [("environment-moved", str(moved))]
+
+
+def add_link(env, name, target, **fields):
+    """Record a package whose only file is a symbolic link, and return that link."""
+    entry = {"_path": f"lib/{name}.so", "path_type": "softlink"}
+    env.conda(name, "1", paths_data={"paths": [entry], "paths_version": 1}, **fields)
+    (env.prefix / entry["_path"]).symlink_to(target)
+    return env.prefix / entry["_path"]
+
+
+def test_a_copy_that_left_out_every_link_is_one_finding(env):
+    links = [add_link(env, f"lib{number}", "../bin/ninja") for number in range(5)]
+    links[0].unlink()
+    assert doctor(env.prefix).problems == [("file-missing", "lib0")]
+    for link in links[1:]:
+        link.unlink()
+    assert doctor(env.prefix).problems == [("file-missing", "symbolic links")]
+
+
+def test_a_link_into_a_removed_package_is_fixed_by_installing_that_one(env):
+    add_link(env, "libblas", "libopenblasp-r0.3.so", depends=["libopenblas >=0.3"])
+    add_link(env, "libcblas", "libopenblasp-r0.3.so")
+    fixes = {finding["subject"]: finding["fix"] for finding in doctor(env.prefix).findings}
+    assert fixes["libcblas"].endswith(" libopenblas")

@@ -11,6 +11,7 @@ from envkit.checks.topics import UNFINISHED_SYNC, content_of, named
 from envkit.environment.damage import Damage, Fault
 from envkit.environment.model import Package
 from envkit.files import read_small
+from envkit.locks.conda_spec import dependency_name
 from envkit.rules import Clues, Family, Finding, Fix, Rank, Rule, Severity
 from envkit.wording import counted, first_few
 
@@ -18,7 +19,6 @@ FILE_ALTERED = Rule(
     id="file-altered",
     family=Family.FILES,
     rank=Rank.FILES,
-    is_drift=True,
     meaning="A file has another size or content than its record gives.",
     harm="It was edited, or another package's file was copied over it.",
     remedy="Run `envkit sync --deep`. Keep deliberate changes in an editable install.",
@@ -169,6 +169,10 @@ def damaged_package(package: Package, items: list[Damage], context: Context) -> 
     prefix = context.facts.inventory.prefix_of(package)
     if rule is FILE_UNUSABLE and not os.access(prefix, os.W_OK):
         fix = context.fixes.ask_maintainer(str(prefix), "make its files readable for you, and its programs executable")
+    if absent := _absent_link_targets(items, context):
+        # Reinstalling the package would only write the same broken links again.
+        message += f" They are links into {first_few(absent)}, which is required and is not installed."
+        fix = context.fixes.sync() or context.fixes.conda("install", *absent)
     severity: Severity = "warning" if is_harmless else rule.severity
     if all(map(_is_sites_certificate_bundle, items)):
         message += " Sites often add their own certificate authority to this file, and reinstalling would remove it."
@@ -186,6 +190,15 @@ def damaged_package(package: Package, items: list[Damage], context: Context) -> 
             strays=tuple(dict.fromkeys(item.stray for item in items if item.stray)),
         ),
     )
+
+
+def _absent_link_targets(items: Sequence[Damage], context: Context) -> list[str]:
+    """If all the damage is broken links, return the absent conda packages that their targets are named after."""
+    if not all(item.fault == "missing" and item.detail for item in items):
+        return []
+    packages = context.facts.inventory.all_conda
+    absent = {dependency_name(spec) for other in packages for spec in other.depends} - {p.name for p in packages}
+    return [name for name in sorted(absent) if any(os.path.basename(item.detail).startswith(name) for item in items)]
 
 
 def _describe_damage(package: Package, items: Sequence[Damage], prefix: str) -> str:

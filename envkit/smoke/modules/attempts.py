@@ -44,7 +44,7 @@ class Raised(msgspec.Struct, frozen=True):
     message: str
     # The module that could not be imported, or that lacks an attribute.
     module: str
-    # The file from which that module was loaded, if it was.
+    # The file from which that module was loaded, or else its nearest parent.
     module_file: str
     # The file that the exception names.
     path: str

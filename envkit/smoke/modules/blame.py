@@ -16,7 +16,12 @@ from envkit.smoke.modules.attempts import Attempt, Frame, Raised
 from envkit.smoke.modules.installed import Installed
 
 # What to install for a module that its users do not declare, because it once came with Python or with every venv.
-_REQUIREMENT_FOR_MODULE = {"pkg_resources": "setuptools<81", "distutils": "setuptools", "cgi": "legacy-cgi"}
+_REQUIREMENT_FOR_MODULE = {
+    "audioop": "audioop-lts",
+    "cgi": "legacy-cgi",
+    "distutils": "setuptools",
+    "pkg_resources": "setuptools<81",
+}
 # Python 3.12 and 3.13 removed these from the standard library (PEP 594 and PEP 632).
 _REMOVED_FROM_PYTHON = frozenset(
     """aifc asynchat asyncore audioop cgi cgitb chunk crypt distutils imghdr imp lib2to3 mailcap nntplib pipes smtpd
@@ -183,7 +188,10 @@ class Blamer:
             explanation = f"It asks for the metadata of {root.module}, and no such dist-info is installed."
             fix = self._fixes.pip("install", "--force-reinstall", "--no-deps", root.module)
             return Blame(rule=MODULE_NOT_FOUND, explanation=explanation, fix=fix, names=(pypi_name(root.module),))
-        name, top, user = root.module, root.module.partition(".")[0], self._raiser(attempt)
+        # A package that misses one module often tries a substitute, and the error then names only that one.
+        tried = [error.module for error in reversed(attempt.errors) if error.is_a("ModuleNotFoundError")]
+        name = next((name for name in tried if name.partition(".")[0] in _REMOVED_FROM_PYTHON), root.module)
+        top, user = name.partition(".")[0], self._raiser(attempt)
         if self._installed.provider_of(name):
             return None
         users = (user,) if user else ()
@@ -202,6 +210,8 @@ class Blamer:
             fix = Fix.say("uninstall it, and install its successor for Python 3, which may have another name")
         else:
             explanation = f"{who} imports {name}, which no installed package provides."
+            if others := [other for other in dict.fromkeys(tried) if other and other != name]:
+                explanation += f" It also tried {', '.join(others)}."
             fix = Fix.say(f"install the package that provides {name}")
             if user and user.editable:
                 fix = (

@@ -105,13 +105,19 @@ class Trials:
                 return needed
         return []
 
-    def settings_read_last(self, failure: Attempt) -> str | None:
-        """Return the file in the home or working folder that the import read just before it failed, if there is one."""
-        folders = {self._importer.variables.get("HOME", "/"), self._importer.working_folder} - {"/"}
-        files = (
-            path for folder in folders for path in _settings_files(failure.files_read[-1:], self._importer, folder)
-        )
-        return next(files, None)
+    def suspect_settings(self, failure: Attempt) -> str | None:
+        """Return a file in the home or working folder that the failure may come from, if the import read one.
+
+        That is a file that it read last of all, or one without which it fails in another way.
+        """
+        folders = {"HOME": self._importer.variables.get("HOME", "/"), _WORKING_FOLDER: self._importer.working_folder}
+        for name, folder in folders.items():
+            files = _settings_files(failure.files_read, self._importer, folder) if folder != "/" else []
+            if files and _settings_files(failure.files_read[-1:], self._importer, folder):
+                return files[-1]
+            if files and not self._fails_alike_without(failure, [name]):
+                return files[-1]
+        return None
 
     def working_in_bare_shell(self, modules: Sequence[Module]) -> list[Module]:
         """Return those of the modules that import with none of the user's variables and folders."""

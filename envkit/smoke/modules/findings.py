@@ -29,7 +29,7 @@ class Failure:
     attempt: Attempt
     blame: Blame
     circumstance: Circumstance | None = None
-    # A file of the user's that the import read just before it failed.
+    # A file of the user's that the import read, and that may have made it fail.
     settings_file: str | None = None
     # The other modules that fail through this one, or in the same way.
     followers: tuple[Module, ...] = ()
@@ -41,7 +41,7 @@ def findings_of(failures: Sequence[Failure], installed: Installed) -> list[Findi
     """Return one finding for each failure, or for all that one variable, folder or file causes."""
     by_cause: dict[object, Failure] = {}
     for index, failure in enumerate(failures):
-        cause = failure.circumstance or failure.blame.file or index
+        cause = failure.blame.file or failure.circumstance or index
         first = by_cause.setdefault(cause, failure)
         if first is not failure:
             by_cause[cause] = replace(first, followers=(*first.followers, failure.attempt.module, *failure.followers))
@@ -62,7 +62,7 @@ def _finding(failure: Failure, installed: Installed) -> Finding:
             # Moving the file that is named is a smaller change than giving up the variable.
             fix = fix.otherwise(circumstance.fix)
     elif failure.settings_file and not blame.is_proof:
-        sentences.append(f"The last file that it read is {failure.settings_file}.")
+        sentences.append(f"The last of your files that it read is {failure.settings_file}.")
         fix = Fix.say(f"check {failure.settings_file}").otherwise(fix)
     if failure.works_alone:
         sentences.append("It works alone, and fails only after other packages have been imported.")

@@ -238,7 +238,7 @@ class _ImportTest:
             attempt=attempt,
             blame=self._blamer.blame(attempt),
             circumstance=self._trials.culprit(attempt) if has_trials else None,
-            settings_file=self._trials.settings_read_last(attempt),
+            settings_file=self._trials.suspect_settings(attempt) if has_trials else None,
             followers=tuple(group.followers),
         )
         self.failures.append(failure)

@@ -61,12 +61,19 @@ def _describe_one(error: BaseException) -> dict[str, object]:
         "classes": [kind.__name__ for kind in type(error).__mro__],
         "message": message_of(error),
         "module": module,
-        "module_file": _text(attributes_of(sys.modules[module]).get("__file__")) if module in sys.modules else "",
+        "module_file": _file_of(module),
         "path": _text(path),
         "frames": frames[-_DEEPEST_FRAMES:],
         "has_explicit_cause": error.__cause__ is not None,
         "modules_used": _modules_used(source, variables),
     }
+
+
+def _file_of(module: str) -> str:
+    """Return the file of a loaded module. For one that was not found, return that of the nearest parent."""
+    while module and module not in sys.modules:
+        module = module.rpartition(".")[0]
+    return _text(attributes_of(sys.modules.get(module)).get("__file__"))
 
 
 def _text(value: object) -> str:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _PATH_FINDER: Any = sys.modules["_frozen_importlib_external"].PathFinder
 _LONGEST_NAME = 300
+_FILES_REPORTED = 100
 
 
 class Refused(ImportError):
@@ -109,6 +110,12 @@ def refuse_empty_namespace(name: str, own_folders: list[str]) -> None:
         raise EmptyNamespace(f"{name} is empty", name=name, path=os.path.abspath(folders[0]))
 
 
+def worth_reporting(paths: list[str]) -> list[str]:
+    """Return the last files that were read, and the earlier ones that may be settings. They keep their order."""
+    earlier = [path for path in paths[:-_FILES_REPORTED] if not path.endswith(".py")]
+    return earlier[-_FILES_REPORTED:] + paths[-_FILES_REPORTED:]
+
+
 def read_request(folder: str) -> dict[str, list[str]]:
     keys = ("import", "main", "regular", "fatal", "script", "protect", "patience", "hook")
     request: dict[str, list[str]] = {key: [] for key in keys}
@@ -165,7 +172,7 @@ def main(folder: str) -> None:
             if name in regular_packages:
                 refuse_empty_namespace(name, request["protect"])
         except BaseException as error:
-            ending["files_read"] = guard.files_read[-100:]
+            ending["files_read"] = worth_reporting(guard.files_read)
             ending["errors"] = import_errors.describe(error)
             ending["through"] = gate.failed_dependency(error)
             if name in main_modules:

@@ -339,3 +339,27 @@ def test_a_venv_made_over_a_conda_environment_keeps_condas_python(tmp_path):
     make_venv(Records(tmp_path / "conda", python="3.7.1").prefix)
     finding = envkit_json("doctor", "-p", tmp_path / "conda", "--only", "imports").findings[0]
     assert finding["fix"].startswith(f"rm {tmp_path}/conda/pyvenv.cfg\nconda install")
+
+
+def test_a_settings_file_is_named_if_the_import_fails_in_another_way_without_it(env, tmp_path):
+    settings = write(tmp_path / "home/.tool", "theano")
+    code = "import os\npath = os.path.expanduser('~/.tool')\n"
+    code += "backend = open(path).read() if os.path.exists(path) else 'default'\nimport tool.part\n"
+    env.add("tool", code + "raise ValueError(backend)", part="")
+    env.add("unrelated", code.replace("tool.part", "unrelated.part") + "raise ValueError('always')", part="")
+    found = by_subject(env.imports(HOME=settings.parent))
+    assert str(settings) in found["tool"]["fix"] and str(settings) not in found["unrelated"]["fix"]
+
+
+def test_every_module_that_was_tried_is_named(env):
+    env.add("audio", "try:\n    import fast_codec\nexcept ImportError:\n    import slow_codec")
+    assert "imports slow_codec, which no installed package provides. It also tried fast_codec." in str(
+        env.imports().findings
+    )
+
+
+def test_a_file_in_place_of_a_package_is_no_version_clash(env, tmp_path):
+    env.add("tokens", parts="")
+    env.add("models", "import tokens.parts", ["tokens"])
+    write(tmp_path / "work/tokens.py", "x = 1")
+    assert env.imports(cwd=tmp_path / "work").problems == [("import-shadowed", "tokens.py")]
