@@ -127,7 +127,7 @@ def _read_checked(path: Path) -> dict[str, Any]:
 
 def _unknown_keys(document: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield each key that envkit does not know, with a sentence about it."""
-    tables = {"": Site, **{f"{name}.": shape for name, shape in _TABLES.items()}}
+    tables: dict[str, type[msgspec.Struct]] = {"": Site, **{f"{name}.": shape for name, shape in _TABLES.items()}}
     known = [f"{table}{key}" for table, shape in tables.items() for key in shape.__struct_fields__]
     for table, shape in tables.items():
         values = document.get(table.rstrip(".")) if table else document

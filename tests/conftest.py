@@ -1,16 +1,18 @@
 import os
+import re
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from tests.fakes import Records, solve_and_install
+from tests.fakes import SITE, Records, solve_and_install
 from tests.offline import RefusingProxy
 from tests.selection import TESTS_WITH_THEIR_OWN_CACHE, is_slow, uses_real_environment
 from tests.slurm import Cluster
-from tests.support import envkit, launcher, restore, succeed
+from tests.support import ROOT, envkit, launcher, restore, succeed
 
 settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -120,6 +122,21 @@ def breakable(cpu_stack, big):
     """The real cpu stack, put back after the test. Replace files; never edit them in place."""
     yield cpu_stack
     restore(big / "pristine", cpu_stack)
+
+
+@pytest.fixture(scope="session")
+def nccl_wheel(big):
+    """The real NCCL of the default stack, as pip installs it, in a folder of its own."""
+    (pin,) = re.findall(r"^nvidia-nccl-cu12==\S+", (ROOT / "requirements.txt").read_text(), re.MULTILINE)
+    succeed(sys.executable, "-m", "pip", "install", "--no-deps", "--target", big / "nccl", pin)
+    return big / "nccl"
+
+
+@pytest.fixture
+def stack_with_nccl(breakable, nccl_wheel):
+    """The real cpu stack, which has conda's libfabric, with the real NCCL added."""
+    succeed("cp", "-al", *nccl_wheel.iterdir(), breakable / SITE)
+    return breakable
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ _HEAVY_MARKERS = ("gpu", "stacks", "cluster", "containers")
 _HEAVY_FIXTURES = {"big", "slurm"}
 # The same, for reading a test's source, where a fixture's own dependencies are not visible.
 _HEAVY_ARGUMENTS = {*_HEAVY_FIXTURES, "breakable", "conda_tools", "cpu_stack", "make_conda_env", "program"}
+_HEAVY_ARGUMENTS |= {"nccl_wheel", "stack_with_nccl"}
 _SLOW_MARK = re.compile(rf"mark\.(slow|{'|'.join(_HEAVY_MARKERS)})\b|usefixtures\(.big.\)")
 
 # Paths are relative to tests/.

@@ -1,9 +1,13 @@
 """A real Slurm cluster on one machine. Each host has its own network, name, /etc/hosts and /dev/shm. Needs root.
 
-n1 and n2 are Slurm's nodes, with two stand-in GPUs each (device files that lead nowhere). n3 is reached by ssh alone.
+n1 and n2 are Slurm's nodes, with 32 CPUs and four stand-in GPUs each (device files that lead nowhere). n3 is
+reached by ssh alone.
 """
 
+import contextlib
 import os
+import re
+import shlex
 import signal
 import subprocess
 import time
@@ -26,20 +30,22 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=2000
 SlurmdParameters=config_overrides
 ReturnToService=2
 KillWait=5
 GresTypes=gpu
-NodeName=n[1-2] CPUs=8 RealMemory=8000 Gres=gpu:2
+NodeName=n[1-2] CPUs=32 Sockets=2 CoresPerSocket=16 ThreadsPerCore=1 RealMemory=256000 Gres=gpu:a100:4
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause=0.1):
     until = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < until, "it never happened"
-        time.sleep(0.1)
+        time.sleep(pause)
     return result
 
 
@@ -71,8 +77,9 @@ class Cluster:
         out, err = child.communicate(timeout=900)
         return Run(child.returncode, out, err)
 
-    def start_envkit(self, *arguments, env=None, allocate=True):
-        allocation = ["salloc", "--quiet", "--nodes=2", "--ntasks-per-node=2"] * allocate
+    def start_envkit(self, *arguments, env=None, allocate=("--nodes=2", "--ntasks-per-node=2")):
+        """Start `envkit cluster`, in an allocation with these options if there are any."""
+        allocation = ["salloc", "--quiet", *allocate] if allocate else []
         command = [*allocation, *envkit_command("cluster", *arguments, "--format", "json")]
         return self.spawn(*command, env=env, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
@@ -82,8 +89,34 @@ class Cluster:
     def sbatch(self, script, *options, env=None):
         """The job's exit status, and its log."""
         log = script.with_suffix(".out")
-        command = ["sbatch", "--quiet", "--wait", f"--output={log}", *options, script]
-        return self.spawn(*command, env=env, cwd=script.parent).wait(900), log.read_text()
+        submit = ["sbatch", "--parsable", f"--output={log}", *options, script]
+        run = self.finish(self.spawn(*submit, env=env, cwd=script.parent, stdout=subprocess.PIPE))
+        assert run.status == 0, "sbatch refused the script"
+        # sbatch --wait would notice the end up to half a minute late.
+        wait_until(lambda: not self.shell("login", f"squeue -h -j {run.out.strip()}"), 900, pause=1)
+        status, killed_by = re.search(
+            r"ExitCode=(\d+):(\d+)", self.shell("login", f"scontrol show job {run.out}")
+        ).groups()
+        return int(status) or int(killed_by), log.read_text()
+
+    @contextlib.contextmanager
+    def other_job(self, *options):
+        """Hold a part of the cluster, as another user's job would."""
+        submit = shlex.join(["sbatch", "--parsable", "--output=/dev/null", *options, "--wrap=sleep 900"])
+        job = self.shell("login", submit).strip()
+        try:
+            wait_until(lambda: self.shell("login", f"squeue -h -j {job} -o %T").strip() == "RUNNING")
+            yield
+        finally:
+            self.shell("login", f"scancel {job}")
+
+    @contextlib.contextmanager
+    def changed(self, host, change, undo):
+        self.shell(host, change)
+        try:
+            yield
+        finally:
+            self.shell(host, undo)
 
     def processes(self, host, word):
         """The ids of this host's processes with that word in their command line."""
@@ -143,11 +176,11 @@ class Cluster:
     def _start_slurm(self):
         folder = self.folder
         write(folder / "slurm.conf", SETTINGS.format(folder))
-        write(folder / "gres.conf", f"Name=gpu File={folder}/gpu[0-1]\n")
+        write(folder / "gres.conf", f"Name=gpu Type=a100 File={folder}/gpu[0-3]\n")
         write(folder / "cgroup.conf", "CgroupPlugin=cgroup/v1\n")
         for name in ("state", "munge", "n1/spool", "n2/spool"):
             (folder / name).mkdir(mode=0o755)
-        for name in ("gpu0", "gpu1"):
+        for name in ("gpu0", "gpu1", "gpu2", "gpu3"):
             succeed("mknod", folder / name, "c", "1", "3")
         succeed("mungekey", "--create", "--keyfile", folder / "munge/key", env=self.variables)
         files = [f"--{name}-file={folder}/munge/{name}" for name in ("key", "pid", "seed")]

@@ -27,7 +27,6 @@ from envkit.yamlfile import load_yaml
 LOCK_STALE = Rule(
     id="lock-stale",
     family=Family.LOCKS,
-    is_drift=True,
     meaning="The lock files do not match the spec that they were generated from, or do not match each other.",
     harm="The environment may not be what the spec asks for, and may differ between `sync`, conda and pip.",
     remedy="Run `envkit lock`.",

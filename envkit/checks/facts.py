@@ -17,6 +17,8 @@ from envkit.environment.target import Target
 from envkit.environment.target_python import Interpreter, ask_interpreter
 from envkit.files import list_folder, read_head
 from envkit.host.driver import Driver, query_driver
+from envkit.host.fabric import Fabric, fabric_of
+from envkit.host.nccl import nccl_settings
 from envkit.host.resources import Resources, read_resources
 from envkit.host.toolchain import Toolchain, read_toolchain
 from envkit.site_file import Site, read_site
@@ -24,6 +26,7 @@ from envkit.site_file import Site, read_site
 _Fact = TypeVar("_Fact")
 # The N in libmpi.so.N: 40 for Open MPI, and 12 for MPICH.
 _MPI_ABIS = (40, 12)
+_NCCL = "libnccl.so.2"
 
 
 class _read_once(Generic[_Fact]):
@@ -121,6 +124,28 @@ class Facts:
     @_read_once
     def resources(self) -> Resources:
         return read_resources()
+
+    @_read_once
+    def fabric(self) -> Fabric | None:
+        return fabric_of(self.site)
+
+    @_read_once
+    def nccl_settings(self) -> dict[str, str]:
+        """The variables that NCCL sees, with those of its config files."""
+        return nccl_settings(self.variables)
+
+    @_read_once
+    def asks_for_nccl_plugin(self) -> bool:
+        network, plugin = (self.nccl_settings.get(name, "").lower() for name in ("NCCL_NET", "NCCL_NET_PLUGIN"))
+        return network not in ("", "ib", "socket") or plugin not in ("", "none")
+
+    @_read_once
+    def nccl_library(self) -> str | None:
+        """The path of the libnccl that a job loads. Some builds of torch have NCCL inside them, and load none."""
+        if not self.linking:
+            return None
+        installed = (path for path in self.linking.owners if path.endswith(f"/{_NCCL}") and os.path.exists(path))
+        return self.linking.job.loaded.get(_NCCL) or next(installed, None)
 
     @_read_once
     def mpi_library(self) -> str | None:

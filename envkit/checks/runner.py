@@ -78,6 +78,14 @@ def _gpu(facts: Facts) -> _Scope:
     return _Scope(detail=detail, skipped_because="no NVIDIA driver here; run this on a GPU node too")
 
 
+def _fabric(facts: Facts) -> _Scope:
+    if not facts.fabric and not facts.asks_for_nccl_plugin:
+        return _Scope(skipped_because="no InfiniBand, RoCE, Slingshot or EFA here")
+    if not facts.nccl_library:
+        return _Scope(skipped_because="the environment loads no libnccl")
+    return _Scope(detail=f"NCCL's way to {facts.fabric.value}" if facts.fabric else "NCCL's network plugin")
+
+
 # A check's name is also the name of the package that holds its rules.
 _SCOPES: dict[str, Callable[[Facts], _Scope]] = {
     "packages": _packages,
@@ -86,6 +94,7 @@ _SCOPES: dict[str, Callable[[Facts], _Scope]] = {
     "linking": _linking,
     "host": _host,
     "host.gpu": _gpu,
+    "host.fabric": _fabric,
 }
 STATIC_CHECKS = tuple(_SCOPES)
 

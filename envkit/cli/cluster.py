@@ -35,8 +35,8 @@ def cluster(
         str | None, Option(envvar="MASTER_ADDR", help="The job's main address. Default: the first node.")
     ] = None,
     master_port: Annotated[
-        int, Option(envvar="MASTER_PORT", min=1, max=65535, help="The job's rendezvous port.")
-    ] = 29500,
+        int | None, Option(envvar="MASTER_PORT", min=1, max=65535, help="The job's rendezvous port. Default: 29500.")
+    ] = None,
     mpi: Annotated[
         str | None,
         Option(
@@ -45,7 +45,7 @@ def cluster(
         ),
     ] = None,
     quick: Annotated[
-        bool, Option("--quick", help="Run the short checks, and fail only on faults that would stop a job.")
+        bool, Option("--quick", help="Run the short checks, and fail only on proof that the job would fail.")
     ] = False,
     time_limit: Annotated[
         float | None,
@@ -72,7 +72,7 @@ def cluster(
 ) -> None:
     """Verify every node of an allocation, and the network between them.
 
-    Checks: those of verify, and address, port, interface, mpi.world, rendezvous, collectives.
+    Checks: those of verify, and gpus, address, port, interface, mpi.world, rendezvous, collectives.
 
     Example, at the top of a job script: envkit cluster --quick --prefix ~/envs/train
     """

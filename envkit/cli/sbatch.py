@@ -39,17 +39,23 @@ class Parser(TyperCommand):
 
 def sbatch(
     context: Context,
-    nodes: Annotated[int, Option("--nodes", "-N", min=1)] = 1,
-    gpus_per_node: Annotated[int, Option(min=0)] = 1,
+    nodes: Annotated[str | None, Option("--nodes", "-N", metavar="N", help="Default: 1.")] = None,
+    gpus_per_node: Annotated[
+        str | None,
+        Option(metavar="[TYPE:]N", help="Default: 1. --gres, --gpus and --gpus-per-task work as in sbatch."),
+    ] = None,
     launcher: Annotated[
         Launcher, Option(help="srun starts one task for each GPU, with no launcher.")
     ] = Launcher.TORCHRUN,
     prefix: Annotated[Path | None, Option(help="A conda environment or a venv. Default: the active one.")] = None,
     name: Annotated[str | None, Option(help="A conda environment, by name.")] = None,
     image: Annotated[Path | None, Option(help="An Apptainer image, in place of an environment.")] = None,
+    modules: Annotated[
+        list[str] | None, Option("--module", metavar="NAME", help="A module for the job to load. May be repeated.")
+    ] = None,
     timeout: Annotated[int, Option(metavar="MINUTES", min=1, help="For the rendezvous and for collectives.")] = 30,
     deepspeed_config: Annotated[Path | None, Option(help="For accelerate, which then uses DeepSpeed.")] = None,
-    output: Annotated[Path | None, Option("-o", help="The file to write. Default: standard output.")] = None,
+    output: Annotated[Path | None, Option("-o", help="The script to write. Default: standard output.")] = None,
 ) -> None:
     """Print a job script for the command after --. Other options become #SBATCH lines.
 
@@ -57,17 +63,17 @@ def sbatch(
     """
     from envkit.commands.sbatch import sbatch
 
+    given = {"--nodes": nodes, "--gpus-per-node": gpus_per_node}
     script = sbatch(
         console(),
         context.meta["command"],
-        context.meta["sbatch_options"],
+        [*(f"{name}={value}" for name, value in given.items() if value is not None), *context.meta["sbatch_options"]],
         launcher=launcher.value,
-        nodes=nodes,
-        gpus_per_node=gpus_per_node,
         timeout_minutes=timeout,
         prefix=prefix,
         name=name,
         image=image,
+        modules=modules or (),
         deepspeed_config=deepspeed_config,
         output=output,
     )

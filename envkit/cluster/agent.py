@@ -13,6 +13,7 @@ from typing import NoReturn
 import msgspec
 
 from envkit.cluster.messages import (
+    EVERY_NODE,
     PROTOCOL,
     Answer,
     Call,
@@ -77,7 +78,7 @@ class _Agent:
             for line in stream:
                 packet = unpacker.feed(line)
                 # srun copies its input to every task of a step, so the messages for other nodes arrive here too.
-                if not packet or packet.node != self._name:
+                if not packet or packet.node not in (self._name, EVERY_NODE):
                     continue
                 try:
                     message = packet.decode_for_agent()

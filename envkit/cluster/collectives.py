@@ -10,7 +10,8 @@ from envkit.cluster.pairs import Pair, find_culprits
 from envkit.cluster.ranks import ANSWER_MARGIN, GroupRun, rank_requests, run_on_all_nodes, with_culprits
 from envkit.cluster.session import Session, skipped_report
 from envkit.rules import Check, Family, Finding, Fix, Report, Rule, Severity
-from envkit.rules.model import status_of
+from envkit.rules.model import not_reached, status_of
+from envkit.rules.shared import NCCL_TCP_FALLBACK, RANK_ABSENT
 from envkit.smoke.catalogue import SAVE
 from envkit.smoke.events import Result, read_events
 from envkit.smoke.protocol import Measured
@@ -23,18 +24,10 @@ COLLECTIVE_SLOW = Rule(
     family=Family.CLUSTER,
     meaning=(
         "Some nodes reach less than half of the bus bandwidth of the others, "
-        "or all nodes together reach less than `--min-bandwidth`."
+        "or all nodes together reach less than `--min-bandwidth` or than half of what the site file expects."
     ),
     harm="Every step of the job waits for the slowest link.",
     remedy="Exclude the slow nodes, and tell the administrators.",
-)
-NCCL_TCP_FALLBACK = Rule(
-    id="nccl-tcp-fallback",
-    family=Family.CLUSTER,
-    severity="warning",
-    meaning="The nodes have InfiniBand, but NCCL used TCP.",
-    harm="The job runs, but its communication is many times slower, and NCCL prints no warning.",
-    remedy="Unset `NCCL_IB_DISABLE`. Check that `libibverbs.so.1` is installed, also inside a container image.",
 )
 
 EXACTNESS_CHECKS = ("rendezvous", "collectives.all_reduce", "collectives.all_gather")
@@ -49,6 +42,8 @@ def check_fabric(session: Session, checks: Sequence[str]) -> Report:
     run = run_on_all_nodes(session, _FABRIC_PROBE, checks, session.seconds_for_step(_FABRIC_TIMEOUT))
     if run.lost_nodes:
         return _report(run, checks)
+    if run.ran_out_of_time and session.options.quick:
+        return _unfinished(run, checks)
     *earlier, last = run.results
     if not last.finding:
         last = _with_transports(_judge_bandwidth(session, last, run.answers), run.answers)
@@ -69,12 +64,24 @@ def _report(run: GroupRun, checks: Sequence[str]) -> Report:
     if run.lost_nodes:
         return skipped_report(checks, f"{abbreviate(run.lost_nodes)} dropped out during this check")
     reason = f"{run.results[-1].check.name} failed"
-    not_reached = [Check(name=name, status="skipped", reason=reason) for name in checks[len(run.results) :]]
+    skipped = [Check(name=name, status="skipped", reason=reason) for name in checks[len(run.results) :]]
     return Report(
         command="cluster",
-        checks=(*(result.check for result in run.results), *not_reached),
+        checks=(*(result.check for result in run.results), *skipped),
         findings=tuple(result.finding for result in run.results if result.finding),
         gpu_tested=any(result.used_gpu for result in run.results),
+    )
+
+
+def _unfinished(run: GroupRun, checks: Sequence[str]) -> Report:
+    """Return the report of a run that was too slow. A rank that the others waited for is named in a warning."""
+    *finished, last = run.results
+    waited_for = [last.finding] if last.finding and RANK_ABSENT.raised(last.finding) else []
+    return Report(
+        command="cluster",
+        checks=(*(result.check for result in finished), *map(not_reached, checks[len(finished) :])),
+        findings=tuple(replace(finding, severity="warning", fix=None, fix_steps=Fix()) for finding in waited_for),
+        gpu_tested=any(result.used_gpu for result in finished),
     )
 
 
@@ -96,11 +103,16 @@ def _judge_bandwidth(session: Session, result: Result, answers: Mapping[str, Ran
     is_below_minimum = rate < options.min_bandwidth
     # Testing the nodes in pairs takes time, so --quick does it only if the bandwidth is below --min-bandwidth.
     culprits = _culprits_by_pairs(session) if is_below_minimum or not options.quick else []
-    if not culprits and not is_below_minimum:
+    # The site's figure is for NCCL between nodes.
+    expected = options.site.fabric.bandwidth if result.used_gpu and len(answers) > 1 else 0
+    is_below_expected = rate < expected / 2
+    if not culprits and not is_below_minimum and not is_below_expected:
         return result
     message = f"The bus bandwidth across all nodes is {rate:.3g} GB/s."
     if is_below_minimum:
         message += f" That is below the --min-bandwidth of {options.min_bandwidth:g} GB/s."
+    elif is_below_expected:
+        message += f" The site expects {expected:g} GB/s between whole nodes."
     if culprits:
         message += f" Testing the nodes in pairs shows that the slowness comes from {abbreviate(culprits)}."
     severity: Severity = "error" if is_below_minimum else "warning"
@@ -118,12 +130,17 @@ def _with_transports(result: Result, answers: Mapping[str, RanksResult]) -> Resu
 
 def _tcp_fallback(session: Session, answers: Mapping[str, RanksResult]) -> list[Finding]:
     on_tcp = [node for node, answer in answers.items() if "Socket" in answer.transports]
-    nodes = [node for node in on_tcp if session.facts[node].has_infiniband]
-    if not nodes or len(answers) < 2:
+    fabrics = {node: fabric for node in on_tcp if (fabric := session.facts[node].fabric)}
+    if not fabrics or len(answers) < 2:
         return []
-    message = "These nodes have InfiniBand, but NCCL used TCP, which is many times slower."
-    fix = Fix.unset("NCCL_IB_DISABLE", "NCCL_NET", "NCCL_IB_HCA") + Fix.say("check that libibverbs.so.1 is installed")
-    return [session.blame(nodes, NCCL_TCP_FALLBACK, message, fix)]
+    fabric = next(iter(fabrics.values()))
+    message = f"These nodes have {fabric.value}, but NCCL used TCP, which is many times slower."
+    if fabric.needs_plugin:
+        fix = Fix.say("load the site's modules for NCCL's network plugin (aws-ofi-nccl) and for libfabric")
+    else:
+        fix = Fix.unset("NCCL_IB_DISABLE", "NCCL_NET", "NCCL_IB_HCA")
+    fix += Fix.run("envkit", "doctor", "--only", "host.fabric", intro="to find the cause, run on a compute node")
+    return [session.blame(list(fabrics), NCCL_TCP_FALLBACK, message, fix)]
 
 
 def _culprits_by_pairs(session: Session) -> list[str]:

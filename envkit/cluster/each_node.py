@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from envkit.cluster.grouping import group_equal, group_reports, node_differences
 from envkit.cluster.messages import Inspect, Inspection, RunSmoke, SmokeResult
-from envkit.cluster.quick import soften_difference, soften_drift, soften_shared_timeout
+from envkit.cluster.quick import as_warning, soften_difference, soften_static
 from envkit.cluster.session import Session
 from envkit.rules import Finding, Report
 from envkit.rules.model import SEVERITIES
@@ -18,6 +18,7 @@ from envkit.rules.model import SEVERITIES
 _FORWARDED = re.compile(r"(NCCL|GLOO|UCX|FI|TORCH|DEEPSPEED|DS|OMPI_MCA)_|PYTHON|LD_LIBRARY_PATH$")
 _INSPECT_TIMEOUT = 300
 _SMOKE_TIMEOUT = 7200
+_MPI_CHECKS = ("mpi.alone", "mpi.mpirun")
 
 
 class Comparison(NamedTuple):
@@ -47,7 +48,7 @@ def inspect_nodes(session: Session) -> tuple[Report, Comparison]:
     groups = group_equal(snapshots)
     differences = list(node_differences(snapshots, groups))
     if options.quick:
-        reports = {node: soften_drift(report) for node, report in reports.items()}
+        reports = {node: soften_static(report) for node, report in reports.items()}
         differences = [soften_difference(finding) for finding in differences]
     report = group_reports(reports)
     comparison = Comparison(
@@ -84,10 +85,16 @@ def smoke_nodes(session: Session, checks: Sequence[str]) -> Report:
         build_ops=options.build_ops,
         require_gpu=options.require_gpu,
         nvme_dir=str(options.extended.nvme_dir) if options.extended.nvme_dir else None,
+        timeouts_fail=not options.quick,
     )
     answers = session.fleet.ask(session.for_all_nodes(request), SmokeResult, seconds + 2)
-    report = group_reports({node: answer.report for node, answer in answers.items()})
-    if options.quick:
-        findings = (soften_shared_timeout(finding, len(answers)) for finding in report.findings)
-        return replace(report, findings=tuple(findings))
-    return report
+    reports = {node: answer.report for node, answer in answers.items()}
+    if options.quick and not session.job_uses_mpi:
+        reports = {node: _with_mpi_as_warnings(report) for node, report in reports.items()}
+    return group_reports(reports)
+
+
+def _with_mpi_as_warnings(report: Report) -> Report:
+    """The subject of a probe's finding is the check that failed."""
+    findings = (as_warning(finding) if finding.subject in _MPI_CHECKS else finding for finding in report.findings)
+    return replace(report, findings=tuple(findings))

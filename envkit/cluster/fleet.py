@@ -7,19 +7,22 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import msgspec
 
 from envkit import process
 from envkit.cluster.launchers import NAME_FROM_SLURM, AgentLauncher
+from envkit.cluster.liveness import dead_nodes
 from envkit.cluster.losses import Loss, LossCause
 from envkit.cluster.messages import (
+    EVERY_NODE,
     PROTOCOL,
     Answer,
     Call,
     Cancel,
+    Exited,
     Greeting,
     Hello,
     Reply,
@@ -69,17 +72,26 @@ class Fleet:
     def alive(self) -> list[str]:
         return [node for node in self._nodes if node not in self.lost]
 
-    def start(self, timeout: float) -> None:
+    def start(self, timeout: float, ping_timeout: float) -> None:
         """Start an agent on each node, and wait until each has answered or is lost."""
-        batches = self._launcher.batches(self._nodes)
-        may_retry = len(batches) < len(self._nodes)
-        self._start_batches(batches, timeout / 2 if may_retry else timeout)
-        # One dead node fails its whole srun step. So try each node of a failed step again, in a step of its own.
-        retried = [node for node in self.lost if len(self._link_of[node].nodes) > 1]
-        for node in retried:
-            del self.lost[node]
-        if retried:
-            self._start_batches([[node] for node in retried], timeout / 2)
+        self._start_on(self._nodes, timeout)
+        self.examine_losses(ping_timeout)
+        # One dead node ends the whole srun step. The others then start again, together.
+        survivors = [node for node in self._nodes if not (node in self.lost and self.lost[node].is_dead)]
+        if self._launcher.kind == "srun" and survivors and len(survivors) < len(self._nodes):
+            self.close()
+            for node in survivors:
+                self.lost.pop(node, None)
+                self._last_heard.pop(node, None)
+            self._start_on(survivors, timeout / 2)
+
+    def examine_losses(self, timeout: float) -> None:
+        """Find out which of the newly lost nodes are dead, and which were only slow or could not run envkit."""
+        answered = (LossCause.OTHER_VERSION, LossCause.REQUEST_FAILED, LossCause.NO_ENVIRONMENT)
+        suspects = [node for node, loss in self.lost.items() if loss.is_dead is None and loss.cause not in answered]
+        dead = dead_nodes(self._launcher, suspects, self.alive[:1], timeout) if suspects else ()
+        for node in suspects:
+            self.lost[node] = replace(self.lost[node], is_dead=node in dead)
 
     def ask(
         self,
@@ -94,8 +106,7 @@ class Fleet:
         """
         self._round += 1
         waiting = {node for node in requests if node not in self.lost}
-        for node in waiting:
-            self._send(node, Call(self._round, requests[node]))
+        self._send_requests({node: requests[node] for node in waiting})
         answers: dict[str, AnswerT] = {}
         started, lost_before = time.monotonic(), len(self.lost)
         failed_at: float | None = None
@@ -122,8 +133,8 @@ class Fleet:
             link.outbox.put(None)
         process.end_all([link.child for link in self._links], patience=3)
 
-    def _start_batches(self, batches: Sequence[Sequence[str]], timeout: float) -> None:
-        for nodes in batches:
+    def _start_on(self, all_nodes: Sequence[str], timeout: float) -> None:
+        for nodes in self._launcher.batches(all_nodes):
             name = nodes[0] if len(nodes) == 1 else NAME_FROM_SLURM
             command = self._launcher.command(nodes, "node", name, f"--lifetime={self._lifetime:.0f}")
             link = _Link(nodes=nodes, child=process.spawn_piped(command, self._launcher.variables))
@@ -131,7 +142,7 @@ class Fleet:
             self._link_of |= dict.fromkeys(nodes, link)
             for work in (self._read_output, self._write_input):
                 threading.Thread(target=work, args=(link,), daemon=True).start()
-        greetings = self.ask({node: Hello() for nodes in batches for node in nodes}, Greeting, timeout)
+        greetings = self.ask(dict.fromkeys(all_nodes, Hello()), Greeting, timeout)
         for node, greeting in greetings.items():
             if greeting.protocol != PROTOCOL:
                 self._lose(node, LossCause.OTHER_VERSION)
@@ -152,6 +163,16 @@ class Fleet:
                 stream.write(data)
                 stream.flush()
 
+    def _send_requests(self, requests: Mapping[str, Request]) -> None:
+        for link in dict.fromkeys(self._link_of[node] for node in requests):
+            first = requests.get(link.nodes[0])
+            # srun copies its input to every task. On a thousand nodes, a copy for each would be a million messages.
+            if first and len(link.nodes) > 1 and all(requests.get(node) == first for node in link.nodes):
+                link.outbox.put(b"".join(pack(EVERY_NODE, Call(self._round, first))))
+                continue
+            for node in filter(requests.__contains__, link.nodes):
+                self._send(node, Call(self._round, requests[node]))
+
     def _send(self, node: str, message: ToAgent) -> None:
         self._link_of[node].outbox.put(b"".join(pack(node, message)))
 
@@ -171,28 +192,33 @@ class Fleet:
     def _read_packet(self, packet: Packet, expected: type[AnswerT]) -> AnswerT | None:
         """Return the answer in a packet, if it has one for this round. Lose a node that sends anything unusable."""
         node = packet.node
-        self._last_heard[node] = time.monotonic()
         try:
             message = packet.decode_for_coordinator()
         except msgspec.ValidationError as error:
             logger.debug("cannot decode a message from %s: %s", node, error)
             self._lose(node, LossCause.OTHER_VERSION)
             return None
+        if isinstance(message, Exited):
+            self._lose(node, LossCause.EXITED if node in self._last_heard else LossCause.START_FAILED)
+            return None
+        self._last_heard[node] = time.monotonic()
         if not isinstance(message, Reply) or message.round != self._round:
             return None
         if isinstance(message.answer, expected):
             return message.answer
         if isinstance(message.answer, RequestFailed):
-            self._lose(node, LossCause.REQUEST_FAILED, message.answer.error)
+            cause = LossCause.NO_ENVIRONMENT if message.answer.lacks_environment else LossCause.REQUEST_FAILED
+            self._lose(node, cause, message.answer.error)
         else:
             self._lose(node, LossCause.OTHER_VERSION)
         return None
 
     def _lose_link(self, link: _Link) -> None:
+        never_started = LossCause.STEP_FAILED if self._launcher.kind == "srun" else LossCause.START_FAILED
         for node in link.nodes:
             # Skip a node that `start` has since retried over a newer link. The end of the old link does not affect it.
             if self._link_of[node] is link:
-                self._lose(node, LossCause.EXITED if node in self._last_heard else LossCause.START_FAILED)
+                self._lose(node, LossCause.EXITED if node in self._last_heard else never_started)
 
     def _lose_overdue(self, nodes: set[str], started: float, timeout: float) -> None:
         now = time.monotonic()
@@ -208,4 +234,4 @@ class Fleet:
             return
         logger.info("lost %s: %s %s", node, cause.name, detail)
         last_lines = process.last_lines(self._link_of[node].unpacker.other_output(), 3)
-        self.lost[node] = Loss(cause=cause, detail=detail, last_lines=last_lines, has_started=node in self._last_heard)
+        self.lost[node] = Loss(cause=cause, detail=detail, last_lines=last_lines)

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from envkit.cluster.blame import finding_on
 from envkit.cluster.nodes import abbreviate
+from envkit.cluster.quick import ALLOW_MORE_TIME, CHECK_NOT_REACHED
 from envkit.rules import Family, Finding, Fix, Rule
 
 NODE_FAILURE = Rule(
@@ -29,10 +30,13 @@ _PROGRAM_NOT_FOUND = re.compile(r"No such file|not found|unable to (launch|find)
 
 
 class LossCause(Enum):
-    # The launcher ended before the agent sent anything.
+    # The agent's command ended before the agent sent anything.
     START_FAILED = auto()
+    # srun ended without having run that command.
+    STEP_FAILED = auto()
     OTHER_VERSION = auto()
     REQUEST_FAILED = auto()
+    NO_ENVIRONMENT = auto()
     # The launcher ended after the agent had started.
     EXITED = auto()
     # The agent's heartbeats stopped.
@@ -44,6 +48,8 @@ _MESSAGES = {
     LossCause.START_FAILED: "{nodes} could not start envkit.",
     LossCause.OTHER_VERSION: "The version of envkit on {nodes} cannot work with the version that started this check.",
     LossCause.REQUEST_FAILED: "{nodes} cannot be checked: {detail}.",
+    LossCause.NO_ENVIRONMENT: "{nodes} cannot be checked: {detail}.",
+    LossCause.STEP_FAILED: "srun could not start a step on {nodes}.",
     LossCause.EXITED: "The connection to {nodes} ended during the check.",
     LossCause.SILENT: "{nodes} stopped answering.",
     LossCause.TIMED_OUT: "{nodes} did not answer within {detail}.",
@@ -57,27 +63,58 @@ class Loss:
     detail: str = ""
     # The end of what the launcher printed.
     last_lines: tuple[str, ...] = ()
-    has_started: bool = True
+    # Whether the node failed to run even an empty command, while another did. None until that has been tried.
+    is_dead: bool | None = None
 
     @property
     def is_envkit_missing(self) -> bool:
-        return not self.has_started and bool(_PROGRAM_NOT_FOUND.search(" ".join(self.last_lines)))
+        return self.cause is LossCause.START_FAILED and bool(_PROGRAM_NOT_FOUND.search(" ".join(self.last_lines)))
 
 
-def loss_findings(lost: Mapping[str, Loss], all_nodes: Collection[str], program: str) -> list[Finding]:
+def is_proof(loss: Loss, *, in_image: bool) -> bool:
+    """Tell whether the loss shows that the job would fail. A node that is only slow, or lacks envkit, may run it."""
+    image_did_not_start = in_image and loss.cause is LossCause.START_FAILED and not loss.is_envkit_missing
+    return bool(loss.is_dead) or loss.cause is LossCause.NO_ENVIRONMENT or image_did_not_start
+
+
+def loss_findings(
+    lost: Mapping[str, Loss], all_nodes: Collection[str], program: str, *, as_warnings: bool = False
+) -> list[Finding]:
     """Return one finding for each group of nodes that were lost in the same way. The nodes had to start `program`."""
     groups: dict[tuple[LossCause, str, bool], list[str]] = {}
     for node, loss in lost.items():
         groups.setdefault((loss.cause, loss.detail, loss.is_envkit_missing), []).append(node)
-    return [_finding(lost[nodes[0]], nodes, all_nodes, program) for nodes in groups.values()]
+    findings = []
+    for nodes in groups.values():
+        finding = _finding(lost[nodes[0]], nodes, program)
+        if as_warnings:
+            findings.append(_as_warning(finding, lost[nodes[0]]))
+        else:
+            findings.append(finding_on(nodes, all_nodes, finding))
+    return findings
 
 
-def _finding(loss: Loss, nodes: list[str], all_nodes: Collection[str], program: str) -> Finding:
+def _finding(loss: Loss, nodes: list[str], program: str) -> Finding:
     message = _MESSAGES[loss.cause].format(nodes=abbreviate(nodes), detail=loss.detail)
     rule, fix = NODE_FAILURE, Fix()
-    if loss.cause in (LossCause.OTHER_VERSION, LossCause.REQUEST_FAILED):
+    if loss.cause in (LossCause.OTHER_VERSION, LossCause.REQUEST_FAILED, LossCause.NO_ENVIRONMENT):
         rule = NODE_CANNOT_RUN
     elif loss.is_envkit_missing:
         rule, fix = NODE_CANNOT_RUN, Fix.say("install envkit on a file system that every node mounts")
         message += f" Each node starts envkit with {program}, so that path must exist on every node."
-    return finding_on(nodes, all_nodes, rule.finding(subject="", message=message, fix=fix, evidence=loss.last_lines))
+    elif loss.is_dead:
+        message += " Even an empty command cannot be started there."
+    subject = abbreviate(nodes)
+    return rule.finding(subject=subject, message=message, fix=fix, evidence=loss.last_lines, nodes=tuple(nodes))
+
+
+def _as_warning(finding: Finding, loss: Loss) -> Finding:
+    if NODE_CANNOT_RUN.raised(finding):
+        return replace(finding, severity="warning")
+    return CHECK_NOT_REACHED.finding(
+        subject=finding.subject,
+        message=f"{finding.message} That does not show that the job would fail there.",
+        fix=ALLOW_MORE_TIME if loss.cause in (LossCause.TIMED_OUT, LossCause.SILENT) else None,
+        evidence=finding.evidence,
+        nodes=finding.nodes,
+    )

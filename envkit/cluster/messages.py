@@ -4,13 +4,16 @@ from dataclasses import replace
 
 import msgspec
 
+from envkit.host.fabric import Fabric
 from envkit.locks.snapshot import Snapshot
 from envkit.process import Outcome
 from envkit.rules import Clues, Report
 from envkit.rules.selection import Selection
 
 # Raise this number when a message changes. A node can run another version of envkit, for example from an image.
-PROTOCOL = 2
+PROTOCOL = 3
+# A message to this name is for every agent that gets it.
+EVERY_NODE = "*"
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -40,19 +43,25 @@ class NodeFacts(msgspec.Struct, frozen=True, kw_only=True):
 
     # The number of GPUs that torch can use. It is 0 with a CPU build of torch.
     gpus: int = 0
+    # The number of GPUs that the scheduler has given the agent.
+    granted_gpus: int = 0
+    # The number of GPUs that the driver shows, and the number that it should show. None means that it was not asked.
+    visible_gpus: int | None = None
+    expected_gpus: int = 0
     # Which of torch, deepspeed and mpi4py are installed.
     packages: tuple[str, ...] = ()
     mpi_family: str | None = None
-    has_infiniband: bool = False
+    uses_site_mpi: bool = False
+    fabric: Fabric | None = None
     # The IP addresses of each network interface.
     addresses: dict[str, list[str]] = {}
-    # The interface that NCCL would choose.
+    # The interface that NCCL would choose, and the address at which NCCL on the other nodes would contact this node.
     interface: str | None = None
-
-    @property
-    def nccl_address(self) -> str | None:
-        """Return the IP address at which NCCL on the other nodes would contact this node."""
-        return self.addresses[self.interface][0] if self.interface else None
+    nccl_address: str | None = None
+    # The real libnccl named the interface. Otherwise envkit applied NCCL's rules to its settings.
+    asked_nccl: bool = False
+    # The environment has no NCCL, and no setting names an interface. So the job need not use this one at all.
+    interface_is_guess: bool = False
 
     def interfaces_with(self, addresses: set[str]) -> list[str]:
         """Return the interfaces that have one of these IP addresses."""
@@ -73,6 +82,8 @@ class RunSmoke(Message, frozen=True, kw_only=True):
     build_ops: bool
     require_gpu: bool
     nvme_dir: str | None
+    # If false, a probe that runs out of time has not been reached, and has not failed.
+    timeouts_fail: bool = True
 
 
 class SmokeResult(Message, frozen=True):
@@ -153,6 +164,8 @@ class RequestFailed(Message, frozen=True):
     """The answer to any request that the agent could not carry out, for example because the prefix is missing."""
 
     error: str
+    # The environment is not there, so the job would fail on this node too.
+    lacks_environment: bool = False
 
 
 # The agent answers `Hello` itself, and passes each task to its handler.
@@ -183,8 +196,12 @@ class Heartbeat(Message, frozen=True):
     """An agent sends this every second, so that the coordinator can tell a busy node from a dead one."""
 
 
+class Exited(Message, frozen=True):
+    """The agent's process has ended, or could not start. The shell around it sends this."""
+
+
 ToAgent = Call | Cancel
-FromAgent = Reply | Heartbeat
+FromAgent = Reply | Heartbeat | Exited
 
 
 def for_sending(report: Report) -> Report:

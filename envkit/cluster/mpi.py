@@ -5,7 +5,7 @@ from dataclasses import replace
 from envkit import process
 from envkit.cluster.launchers import NAME_FROM_SLURM
 from envkit.cluster.nodes import abbreviate
-from envkit.cluster.session import Session, check_report, skipped_report
+from envkit.cluster.session import Session, check_report, not_reached_report, skipped_report
 from envkit.rules import Fix, Report
 from envkit.rules.shared import MPI_SINGLETONS, MPI_SLURM_PMI
 from envkit.smoke.events import judge
@@ -18,7 +18,8 @@ _PMI_OF_FAMILY = {"Open MPI": "pmix", "MPICH": "pmi2"}
 def check_mpi_world(session: Session) -> Report:
     """Start one MPI rank on each node, with srun or mpirun, and check that each rank sees all the others."""
     options, launcher, nodes = session.options, session.launcher, session.fleet.alive
-    fitting_pmi = _PMI_OF_FAMILY.get(session.facts[nodes[0]].mpi_family or "")
+    first = session.facts[nodes[0]]
+    fitting_pmi = (first.uses_site_mpi and options.site.mpi.srun) or _PMI_OF_FAMILY.get(first.mpi_family or "")
     pmi = options.pmi or fitting_pmi or "pmix"
     arguments = ["node", NAME_FROM_SLURM, f"--mpi-world={len(nodes)}"]
     if options.prefix:
@@ -27,6 +28,8 @@ def check_mpi_world(session: Session) -> Report:
         return skipped_report(["mpi.world"], "the environment's mpirun is not available on this node")
     seconds = session.seconds_for_step(_TIMEOUT, share=0.3)
     outcome = process.run(command, timeout=seconds, env=launcher.variables, may_daemonize=True)
+    if options.quick and outcome.timed_out:
+        return not_reached_report(["mpi.world"])
     (result,) = judge(["mpi.world"], outcome, len(nodes))
     started_by = f"srun --mpi={pmi}" if launcher.kind == "srun" else "mpirun"
     if not (finding := result.finding):
@@ -40,9 +43,6 @@ def check_mpi_world(session: Session) -> Report:
             fix = Fix.say("start MPI programs with mpirun instead of srun")
         finding = MPI_SLURM_PMI.finding(subject="", message=message, fix=fix, evidence=finding.evidence)
     finding = replace(finding, subject=abbreviate(nodes), message=message, nodes=tuple(nodes))
-    # Most jobs never use MPI between nodes. So under --quick, an MPI failure is only a warning, unless the options show
-    # that the job uses MPI.
-    job_uses_mpi = options.pmi or launcher.kind == "mpirun"
-    if options.quick and not job_uses_mpi:
+    if options.quick and not session.job_uses_mpi:
         finding = replace(finding, severity="warning")
     return Report(command="cluster", checks=(result.check,), findings=(finding,))

@@ -8,13 +8,15 @@ from envkit.cluster.messages import RanksResult, RunRanks
 from envkit.cluster.session import Session
 from envkit.process import Outcome
 from envkit.rules import Finding, Fix
-from envkit.rules.shared import PROBE_TIMEOUT, RANK_ABSENT
+from envkit.rules.shared import COLLECTIVE_TIMEOUT, PROBE_TIMEOUT, RANK_ABSENT, RENDEZVOUS_TIMEOUT
 from envkit.smoke.events import Result, judge, read_events
 from envkit.smoke.protocol import Ended
 from envkit.smoke.stragglers import find_stragglers
 
 # An agent's time limit is this many seconds shorter than the coordinator's, so that it can stop its ranks and answer.
 ANSWER_MARGIN = 5
+# The nodes reach their deadlines within this many seconds of each other.
+_STOPPING_SECONDS = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,8 @@ class GroupRun:
     # run.
     results: list[Result]
     lost_nodes: list[str]
+    # The last result is a failure only because the ranks were stopped, or gave up, while they waited.
+    ran_out_of_time: bool = False
 
 
 def rank_requests(
@@ -34,7 +38,7 @@ def rank_requests(
     """Return the requests that form one process group on these nodes. Rank 0 runs on the first node."""
     # A node runs one rank for each GPU, or one on the CPU. A single node runs two, so that there is a group to test.
     cpu_ranks = 1 if len(nodes) > 1 else 2
-    counts = {node: session.facts[node].gpus or cpu_ranks for node in nodes}
+    counts = {node: session.ranks_on(node) or cpu_ranks for node in nodes}
     world_size = str(sum(counts.values()))
     if nodes[0] == session.main_node and not session.has_failed("address"):
         address = session.options.main_address
@@ -43,7 +47,7 @@ def rank_requests(
     variables = {
         **session.options.extended.variables(),
         "MASTER_ADDR": address,
-        "MASTER_PORT": str(session.options.port),
+        "MASTER_PORT": str(session.port),
         "WORLD_SIZE": world_size,
         "ENVKIT_WORLD_SIZE": world_size,
         "ENVKIT_ALLOW_GLOO": "1",
@@ -76,7 +80,16 @@ def run_on_all_nodes(session: Session, script: str, checks: Sequence[str], timeo
     if last.finding:
         culprits = {node_of_rank[rank] for rank in _ranks_at_fault(outcome, len(node_of_rank))}
         last = replace(last, finding=with_culprits(session, last.finding, culprits))
-    return GroupRun(answers=answers, results=[*earlier, last], lost_nodes=[])
+    ran_out = bool(last.finding) and _ran_out_of_time(answers.values(), last, requests[nodes[0]].seconds)
+    return GroupRun(answers=answers, results=[*earlier, last], lost_nodes=[], ran_out_of_time=ran_out)
+
+
+def _ran_out_of_time(answers: Collection[RanksResult], last: Result, seconds: float) -> bool:
+    if last.finding and any(rule.raised(last.finding) for rule in (RENDEZVOUS_TIMEOUT, COLLECTIVE_TIMEOUT)):
+        return True
+    # When the first node stops its ranks at the deadline, those of the others lose their connections and fail.
+    ended_early = (answer.outcome for answer in answers if answer.outcome.seconds < seconds - _STOPPING_SECONDS)
+    return not any(not outcome.ok and not outcome.timed_out for outcome in ended_early)
 
 
 def _joined(outcomes: Sequence[Outcome]) -> Outcome:

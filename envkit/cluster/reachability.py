@@ -3,6 +3,7 @@
 import ipaddress
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from envkit.cluster.messages import (
@@ -17,6 +18,7 @@ from envkit.cluster.messages import (
     StopListening,
 )
 from envkit.cluster.nodes import abbreviate
+from envkit.cluster.quick import as_warning
 from envkit.cluster.session import Session, check_report, skipped_report
 from envkit.rules import Family, Finding, Fix, Report, Rule, Severity
 from envkit.rules.shared import MASTER_ADDR_LOCALHOST, MASTER_UNREACHABLE, NCCL_SOCKET_INTERFACE
@@ -82,7 +84,7 @@ def check_port(session: Session) -> Report:
         message = f"Port {port} cannot be opened on {main}: {listening.error}."
         # The node itself is healthy, so the fix does not offer to exclude it.
         finding = PORT_IN_USE.finding(subject=main, message=message, fix=_USE_PORT_OF_JOB, nodes=(main,))
-        return check_report("port", [finding])
+        return _port_report(session, [finding])
     request = Connect((Peer(main, host, port),))
     answers = fleet.ask(session.for_all_nodes(request), Connections, session.seconds_for_step(_TIMEOUT))
     fleet.ask({main: StopListening()}, Done, session.seconds_for_step(_TIMEOUT))
@@ -91,7 +93,21 @@ def check_port(session: Session) -> Report:
         message = f"{abbreviate(blocked)} cannot reach {host}:{port} on {main}: {answers[blocked[0]].errors[main]}."
         fix = Fix.say("set MASTER_PORT to a port that the firewall allows")
         findings.append(session.blame(blocked, MASTER_UNREACHABLE, message, fix))
-    return check_report("port", findings, f"{port} is free on {main}, and every node reaches it")
+    if findings:
+        return _port_report(session, findings)
+    return check_report("port", [], f"{port} is free on {main}, and every node reaches it")
+
+
+def _port_report(session: Session, findings: list[Finding]) -> Report:
+    """Under --quick, a fault with a port that the job may not use is a warning, and the ranks meet at another."""
+    if session.options.port_is_given or not session.options.quick:
+        return check_report("port", findings)
+    main, seconds = session.main_node, session.seconds_for_step(_TIMEOUT)
+    if free := session.fleet.ask({main: Listen(0)}, Listening, seconds).get(main):
+        session.port = free.port or session.port
+        session.fleet.ask({main: StopListening()}, Done, seconds)
+    report = skipped_report(["port"], "MASTER_PORT is not set, and the default cannot be used")
+    return replace(report, findings=tuple(map(as_warning, findings)))
 
 
 class _FailedConnection(NamedTuple):
@@ -122,7 +138,12 @@ def check_interface(session: Session) -> Report:
         findings.append(session.blame(closed, NCCL_SOCKET_INTERFACE, message))
     if failures:
         findings.append(_unreachable_finding(session, peers, failures))
-    return check_report("interface", findings, ", ".join(sorted({str(facts[node].interface) for node in peers})))
+    if findings and session.options.quick and all(facts[node].interface_is_guess for node in listeners):
+        report = skipped_report(["interface"], "the environment has no NCCL, so the job need not use that interface")
+        return replace(report, findings=tuple(map(as_warning, findings)))
+    names = ", ".join(sorted({str(facts[node].interface) for node in peers}))
+    source = "says NCCL" if all(facts[node].asked_nccl for node in peers) else "by NCCL's rules and settings"
+    return check_report("interface", findings, f"{names}, {source}")
 
 
 def _connect_ring(session: Session, ring: list[Peer]) -> list[_FailedConnection]:

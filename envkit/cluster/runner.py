@@ -9,15 +9,18 @@ from envkit.checks.runner import STATIC_CHECKS
 from envkit.cluster.collectives import EXACTNESS_CHECKS, FABRIC_CHECKS, check_fabric, check_save
 from envkit.cluster.each_node import Comparison, inspect_nodes, smoke_nodes
 from envkit.cluster.fleet import Fleet
+from envkit.cluster.gpus import check_gpus
 from envkit.cluster.launchers import AgentLauncher
-from envkit.cluster.losses import loss_findings
+from envkit.cluster.losses import is_proof, loss_findings
 from envkit.cluster.mpi import check_mpi_world
 from envkit.cluster.nodes import abbreviate
+from envkit.cluster.quick import out_of_time
 from envkit.cluster.reachability import check_address, check_interface, check_port
-from envkit.cluster.session import ClusterOptions, Session, skipped_report
+from envkit.cluster.session import ClusterOptions, Session, not_reached_report, skipped_report
 from envkit.environment.target import choose_target
 from envkit.rules import Check, Report
 from envkit.rules.merging import merge_reports
+from envkit.rules.model import not_reached
 from envkit.smoke.catalogue import PROBES, SAVE, SMOKE_CHECKS
 from envkit.wording import counted
 
@@ -38,6 +41,7 @@ class _Step:
 
 _BEFORE_TORCH = ("address", "port", "interface", "torch.import")
 _STEPS = (
+    _Step(checks=("gpus",), run=lambda session, _: check_gpus(session)),
     _Step(checks=("address",), run=lambda session, _: check_address(session)),
     _Step(checks=("port",), run=lambda session, _: check_port(session), depends_on=("address",)),
     _Step(checks=("interface",), run=lambda session, _: check_interface(session)),
@@ -62,6 +66,7 @@ CLUSTER_CHECKS = (*STATIC_CHECKS, *(name for step in _STEPS for name in step.che
 _GROUPS_LEFT_OUT_BY_QUICK = ("deepspeed", "ops", "compile", "save", "nvme", "health")
 _CHECKS_THAT_BUILD_OPS = {name for probe in PROBES if probe.builds_ops for name in probe.checks}
 _START_TIMEOUT = 60
+_PING_TIMEOUT = 7
 # A step is skipped if fewer seconds than this remain. Ranks need longer, because they first import their package.
 _MIN_STEP_SECONDS = 3
 _MIN_RANK_STEP_SECONDS = 9
@@ -71,12 +76,12 @@ def run_cluster(options: ClusterOptions) -> Report:
     """Start the agents, run every step, and stop the agents. Return the unfinished report."""
     started = time.monotonic()
     target = choose_target(options.prefix) if options.prefix else None
-    launcher = AgentLauncher.choose(options.launcher, target, options.image)
+    launcher = AgentLauncher.choose(options.launcher, target, options.image, options.site)
     fleet = Fleet(launcher, options.nodes, lifetime=options.time_limit + 10)
     session = Session(options=options, launcher=launcher, fleet=fleet, started=started)
     try:
         options.progress(f"starting on {counted(len(options.nodes), 'node')} through {launcher.kind}")
-        fleet.start(session.seconds_for_step(_START_TIMEOUT, share=0.35))
+        fleet.start(session.seconds_for_step(_START_TIMEOUT, share=0.35), min(_PING_TIMEOUT, options.time_limit / 4))
         return run_steps(session)
     finally:
         fleet.close()
@@ -88,34 +93,47 @@ def run_steps(session: Session) -> Report:
     static_report, comparison = inspect_nodes(session)
     session.add(static_report)
     for step in _STEPS:
+        session.fleet.examine_losses(session.seconds_for_step(_PING_TIMEOUT))
         _run_step(session, step)
+    session.fleet.examine_losses(session.seconds_for_step(_PING_TIMEOUT))
     # The check `nodes` is listed first, but is judged last, because a node can be lost in any step.
-    return merge_reports(_nodes_report(session, comparison), session.report)
+    report = merge_reports(_nodes_report(session, comparison), session.report)
+    # The check `gpus` has a finding of its own for what it does not reach, and so have lost nodes.
+    unfinished = [check for check in session.report.checks if check.not_reached and check.name != "gpus"]
+    return replace(report, findings=(*report.findings, *out_of_time(unfinished if session.fleet.alive else ())))
 
 
 def _nodes_report(session: Session, comparison: Comparison) -> Report:
     options, fleet, launcher = session.options, session.fleet, session.launcher
-    if fleet.lost:
-        detail = f"{abbreviate(fleet.lost)} of {abbreviate(options.nodes)}"
-    elif comparison.group_count > 1:
-        detail = f"{abbreviate(fleet.alive)} through {launcher.kind}, in {comparison.group_count} groups"
+    proven = {
+        node: loss
+        for node, loss in fleet.lost.items()
+        if not options.quick or is_proof(loss, in_image=launcher.in_image)
+    }
+    unproven = {node: loss for node, loss in fleet.lost.items() if node not in proven}
+    if proven:
+        check = Check(name="nodes", status="failed", detail=f"{abbreviate(proven)} of {abbreviate(options.nodes)}")
+    elif unproven and not comparison.has_error:
+        check = not_reached("nodes", f"{abbreviate(unproven)} of {abbreviate(options.nodes)}")
     else:
-        detail = f"{abbreviate(fleet.alive)} through {launcher.kind}, all equal"
-    return Report(
-        command="cluster",
-        target=str(options.image or options.prefix),
-        checks=(
-            Check(name="nodes", status="failed" if fleet.lost or comparison.has_error else "passed", detail=detail),
-        ),
-        findings=tuple(loss_findings(fleet.lost, options.nodes, launcher.envkit_command[0])),
-    )
+        equality = f"in {comparison.group_count} groups" if comparison.group_count > 1 else "all equal"
+        detail = f"{abbreviate(fleet.alive)} through {launcher.kind}, {equality}"
+        check = Check(name="nodes", status="failed" if comparison.has_error else "passed", detail=detail)
+    program = launcher.envkit_command[0]
+    findings = loss_findings(proven, options.nodes, program)
+    findings += loss_findings(unproven, options.nodes, program, as_warnings=True)
+    target = str(options.image or options.prefix)
+    return Report(command="cluster", target=target, checks=(check,), findings=tuple(findings))
 
 
 def _run_step(session: Session, step: _Step) -> None:
     wanted = []
+    needed = _MIN_RANK_STEP_SECONDS if step.package else _MIN_STEP_SECONDS
     for name in filter(session.options.selection.lists, step.checks):
         if reason := _reason_to_skip(session, step, name):
             session.add(skipped_report([name], reason))
+        elif session.seconds_for_step(needed) < needed:
+            session.add(not_reached_report([name]))
         else:
             wanted.append(name)
     if not wanted:
@@ -150,9 +168,6 @@ def _reason_to_skip(session: Session, step: _Step, name: str) -> str | None:
         return f"{failed} failed"
     if step.package and (reason := _reason_ranks_cannot_start(session, step)):
         return reason
-    needed = _MIN_RANK_STEP_SECONDS if step.package else _MIN_STEP_SECONDS
-    if session.seconds_for_step(needed) < needed:
-        return "the time limit was reached"
     return options.extended.lacks(name)
 
 

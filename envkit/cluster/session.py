@@ -11,8 +11,9 @@ from envkit.cluster.launchers import AgentLauncher, LauncherKind
 from envkit.cluster.messages import NodeFacts, Request
 from envkit.rules import Check, Finding, Fix, Report, Rule, Severity
 from envkit.rules.merging import merge_reports
-from envkit.rules.model import status_of
+from envkit.rules.model import not_reached, status_of
 from envkit.rules.selection import Selection
+from envkit.site_file import Site
 from envkit.smoke.extended import ExtendedTestOptions
 
 # The last seconds of the time limit are kept for stopping the agents and printing the report.
@@ -30,6 +31,8 @@ class ClusterOptions:
     # The job's MASTER_ADDR and MASTER_PORT.
     main_address: str
     port: int
+    # If the port is only torch's default, the job may well use another.
+    port_is_given: bool = True
     # The value that the job gives to `srun --mpi`, if it gives one.
     pmi: str | None = None
     quick: bool = False
@@ -37,6 +40,7 @@ class ClusterOptions:
     min_bandwidth: float = 0
     build_ops: bool = False
     require_gpu: bool = False
+    site: Site = field(default_factory=Site)
     extended: ExtendedTestOptions = field(default_factory=ExtendedTestOptions)
     progress: Callable[[str], None] = lambda message: None
 
@@ -50,11 +54,13 @@ class Session:
     facts: dict[str, NodeFacts] = field(default_factory=dict)
     # The node that MASTER_ADDR points to. Until the `address` check has resolved it, the first node is assumed.
     main_node: str = field(init=False)
+    # The port at which the ranks of the probes meet.
+    port: int = field(init=False)
     # The merged reports of the steps that have run.
     report: Report = field(default_factory=lambda: Report(command="cluster", gpu_tested=False))
 
     def __post_init__(self) -> None:
-        self.main_node = self.options.nodes[0]
+        self.main_node, self.port = self.options.nodes[0], self.options.port
 
     def add(self, report: Report) -> None:
         """Merge the report of a step into the session's report.
@@ -75,6 +81,15 @@ class Session:
     def has_failed(self, check_name: str) -> bool:
         return any(check.name == check_name and check.status == "failed" for check in self.report.checks)
 
+    @property
+    def job_uses_mpi(self) -> bool:
+        """Whether the options show that the job uses MPI. Most jobs never do."""
+        return bool(self.options.pmi) or self.launcher.kind == "mpirun"
+
+    def ranks_on(self, node: str) -> int:
+        """Return how many ranks the job will have on a node: one for each GPU, even if its torch cannot use them."""
+        return self.facts[node].gpus or self.facts[node].granted_gpus
+
     def blame(
         self, nodes: Collection[str], rule: Rule, message: str, fix: Fix | None = None, severity: Severity | None = None
     ) -> Finding:
@@ -88,6 +103,10 @@ def check_report(name: str, findings: Sequence[Finding], detail: str | None = No
     status = status_of(findings)
     check = Check(name=name, status=status, detail=detail if status == "passed" else None)
     return Report(command="cluster", checks=(check,), findings=tuple(findings))
+
+
+def not_reached_report(names: Iterable[str], why: str = "the time ran out") -> Report:
+    return Report(command="cluster", checks=tuple(not_reached(name, why) for name in names))
 
 
 def skipped_report(names: Iterable[str], reason: str) -> Report:

@@ -15,8 +15,11 @@ from envkit.locks.discovery import lock_files
 from envkit.locks.reading import read_lock
 from envkit.rules import Report
 from envkit.rules.selection import Selection
+from envkit.site_file import read_site
 from envkit.smoke.extended import ExtendedTestOptions
 
+# The default of torchrun, Accelerate and DeepSpeed.
+_DEFAULT_PORT = 29500
 _QUICK_TIME_LIMIT = 60
 _FULL_TIME_LIMIT = 3600
 
@@ -31,7 +34,7 @@ def cluster(
     nodes: str | None = None,
     hostfile: str | Path | None = None,
     master_addr: str | None = None,
-    master_port: int = 29500,
+    master_port: int | None = None,
     mpi: str | None = None,
     quick: bool = False,
     time_limit: float | None = None,
@@ -62,13 +65,15 @@ def cluster(
         launcher=launcher,
         # For ssh, a node may be written as user@host.
         main_address=master_addr or node_names[0].rpartition("@")[2],
-        port=master_port,
+        port=master_port or _DEFAULT_PORT,
+        port_is_given=master_port is not None,
         pmi=mpi,
         quick=quick,
         time_limit=time_limit or (_QUICK_TIME_LIMIT if quick else _FULL_TIME_LIMIT),
         min_bandwidth=min_bandwidth,
         build_ops=build_ops,
         require_gpu=require_gpu,
+        site=read_site(),
         extended=_with_absolute_folders(deeper or ExtendedTestOptions()),
         progress=progress,
     )

@@ -14,7 +14,7 @@ from envkit.logs.accounting import with_record
 from envkit.logs.reporting import JobReading, read_job, summary_of
 from envkit.logs.sources import by_job, expand, newest_job
 from envkit.rules import Report
-from envkit.schedulers.slurm import JOB_ID, ask_slurm
+from envkit.schedulers.slurm.records import JOB_ID, ask_slurm
 from envkit.wording import first_few
 
 

@@ -15,6 +15,7 @@ from envkit import process
 from envkit.checks.facts import Facts
 from envkit.checks.snapshots.taking import take_snapshot
 from envkit.cluster.agent import serve
+from envkit.cluster.describing import describe_node
 from envkit.cluster.launchers import NAME_FROM_SLURM
 from envkit.cluster.messages import (
     Answer,
@@ -28,6 +29,7 @@ from envkit.cluster.messages import (
     NodeFacts,
     Peer,
     RanksResult,
+    RequestFailed,
     Resolve,
     Resolved,
     RunRanks,
@@ -40,10 +42,8 @@ from envkit.cluster.messages import (
 from envkit.commands.diff import compare
 from envkit.commands.doctor import examine
 from envkit.commands.smoke import run_probes
-from envkit.environment.builds import read_torch
-from envkit.environment.linking import mpi_family
 from envkit.environment.target import find_target
-from envkit.host.network import interface_addresses, nccl_interface
+from envkit.errors import InputError
 from envkit.locks.discovery import strongest_set
 from envkit.locks.model import Choice
 from envkit.parallel import thread_map
@@ -75,8 +75,9 @@ def become_mpi_rank(prefix: str | None, world_size: int) -> NoReturn:
 class Node:
     """Carries out the coordinator's requests on this node."""
 
-    # `Inspect` sets this. The coordinator sends that request before all others.
+    # `Inspect` sets these. The coordinator sends that request before all others.
     _facts: Facts
+    _described: NodeFacts
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -99,14 +100,18 @@ class Node:
             case Connect():
                 return _connect(task.peers)
 
-    def _inspect(self, task: Inspect) -> Inspection:
+    def _inspect(self, task: Inspect) -> Inspection | RequestFailed:
         os.environ.update(task.variables)
-        facts = self._facts = Facts(find_target(task.prefix))
+        try:
+            facts = self._facts = Facts(find_target(task.prefix))
+        except InputError as error:
+            return RequestFailed(str(error), lacks_environment=True)
         if locks := task.locks or _own_locks(facts):
             report = compare(facts, locks, None, Choice(), task.selection)
         else:
             report = examine(facts, task.selection)
-        return Inspection(report=for_sending(report), snapshot=take_snapshot(facts), facts=_describe(facts))
+        self._described = describe_node(facts)
+        return Inspection(report=for_sending(report), snapshot=take_snapshot(facts), facts=self._described)
 
     def _run_smoke(self, task: RunSmoke) -> SmokeResult:
         options = SmokeOptions(
@@ -116,6 +121,7 @@ class Node:
             # The coordinator has already chosen the checks, so no extended test is left out here.
             deeper=ExtendedTestOptions(thorough=True, nvme_dir=task.nvme_dir),
             deadline=time.monotonic() + task.seconds,
+            timeouts_fail=task.timeouts_fail,
         )
         return SmokeResult(for_sending(run_probes(self._facts, options)))
 
@@ -124,9 +130,8 @@ class Node:
         with tempfile.TemporaryDirectory(prefix="envkit-", ignore_cleanup_errors=True) as scratch:
             variables = probe_variables(self._facts.variables, Path(scratch)) | task.variables
             # NCCL names its transport only in its log, so that log must be in the probe's output.
-            variables.pop("NCCL_DEBUG_FILE", None)
-            variables |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
-            if interface := nccl_interface(variables.get("NCCL_SOCKET_IFNAME", ""), interface_addresses()):
+            variables |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": "/dev/stdout"}
+            if (interface := self._described.interface) and not self._described.interface_is_guess:
                 # With no GPU, the probe uses gloo in place of NCCL. It should test the interface that NCCL would use.
                 variables.setdefault("GLOO_SOCKET_IFNAME", interface)
             outcome = process.run(
@@ -172,18 +177,6 @@ def _own_locks(facts: Facts) -> tuple[str, ...]:
     if named := os.environ.get("ENVKIT_LOCK"):
         return (named,)
     return tuple(map(str, strongest_set(facts.target.state_folder)))
-
-
-def _describe(facts: Facts) -> NodeFacts:
-    torch, addresses = read_torch(facts.inventory), interface_addresses()
-    return NodeFacts(
-        gpus=len(facts.driver.gpus) if torch and torch.cuda else 0,
-        packages=tuple(name for name in ("torch", "deepspeed", "mpi4py") if facts.inventory.find("pip", name)),
-        mpi_family=mpi_family(facts.mpi_library) if facts.mpi_library else None,
-        has_infiniband=bool(facts.resources.infiniband),
-        addresses=addresses,
-        interface=nccl_interface(facts.variables.get("NCCL_SOCKET_IFNAME", ""), addresses),
-    )
 
 
 def _resolve(host: str) -> Resolved:

@@ -1,4 +1,4 @@
-"""The libraries that an ELF file needs. pyelftools is slow to import, so only the linking rules import this."""
+"""What an ELF file needs and offers. pyelftools is slow to import, so only the rules that need it import this."""
 
 import os
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from pathlib import Path
 from elftools.common.exceptions import ELFError
 from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
 
 from envkit.environment.loader import Trace
 
@@ -30,6 +31,27 @@ def machine_of(path: str | Path) -> str | None:
             return str(ELFFile(stream).get_machine_arch())
     except (OSError, ValueError, ELFError):
         return None
+
+
+def constant_data(path: str) -> str:
+    """Return a library's constants as text. libnccl's are 200 kB in a file of 400 MB, so the rest is not read."""
+    try:
+        with open(path, "rb") as stream:
+            section = ELFFile(stream).get_section_by_name(".rodata")
+            return str(section.data().decode("latin-1")) if section else ""
+    except (OSError, ValueError, ELFError):
+        return ""
+
+
+def exported_names(path: str) -> list[str]:
+    """Return the symbols that a library defines for others, or none if it cannot be read."""
+    try:
+        with open(path, "rb") as stream:
+            tables = (table for table in ELFFile(stream).iter_sections() if isinstance(table, SymbolTableSection))
+            symbols = (symbol for table in tables if table.name == ".dynsym" for symbol in table.iter_symbols())
+            return [symbol.name for symbol in symbols if symbol["st_shndx"] != "SHN_UNDEF"]
+    except (OSError, ValueError, ELFError):
+        return []
 
 
 def needed_by(path: str) -> tuple[str, ...]:

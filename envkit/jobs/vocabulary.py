@@ -43,8 +43,3 @@ def accelerate_keys() -> list[str]:
 def flags_of(launcher: str) -> list[str]:
     """Return the launcher's options that take no value."""
     return str(vocabulary()["options"][launcher]["flags"]).split()
-
-
-def options_of(launcher: str) -> list[str]:
-    """Return all of the launcher's options, with or without a value."""
-    return " ".join(vocabulary()["options"][launcher].values()).split()

@@ -18,7 +18,6 @@ LOCK_NOT_THE_RECORDED = Rule(
     id="lock-not-the-recorded",
     family=Family.LOCKS,
     severity="note",
-    is_drift=True,
     meaning=(
         "You named no lock, so envkit used the lock files in the current folder. "
         "The environment also holds the lock that `sync` last installed, and that one was not used."

@@ -16,7 +16,6 @@ from envkit.rules.selection import words
 LOCK_PARTIAL = Rule(
     id="lock-partial",
     family=Family.LOCKS,
-    is_drift=True,
     meaning="The file does not pin everything that is installed, so some packages were not compared.",
     harm="A package that it leaves out could be wrong without being reported.",
     remedy="Make a full lock with `envkit lock` or `envkit freeze`.",
@@ -25,7 +24,6 @@ LOCK_PARTIAL = Rule(
 LOCK_LINE_UNREADABLE = Rule(
     id="lock-line-unreadable",
     family=Family.LOCKS,
-    is_drift=True,
     meaning="A line of a lock or listing was not understood, and so not compared.",
     harm="A difference could hide there.",
     remedy="Correct the line, or make it a comment.",

@@ -13,7 +13,6 @@ LOCK_OTHER_PLATFORM = Rule(
     id="lock-other-platform",
     family=Family.LOCKS,
     severity="warning",
-    is_drift=True,
     meaning="The listing names a package that exists only on Windows or macOS.",
     harm="Some of its packages cannot be installed on Linux, and packages that only Linux needs are reported as extra.",
     remedy="Ask for a listing from a Linux machine.",

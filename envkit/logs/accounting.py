@@ -9,7 +9,7 @@ from envkit.logs.signatures import table
 from envkit.rules import Check, Finding, Fix
 from envkit.rules.model import JobOutcome
 from envkit.rules.shared import UNKNOWN_FAILURE
-from envkit.schedulers.slurm import SlurmJob
+from envkit.schedulers.slurm.records import SlurmJob
 from envkit.wording import in_units
 
 # Slurm's final states. A job in any other state has not ended.

@@ -36,8 +36,6 @@ class Rule:
     # The usual severity. A finding may have another.
     severity: Severity = "error"
     rank: Rank = Rank.OTHER
-    # A job usually runs in spite of this fault, so `cluster --quick` only warns of it.
-    is_drift: bool = False
     # The rule names no cause, so two of its findings with different subjects are different faults.
     is_generic: bool = False
     # The rule's page in the manual: what the finding means, why it matters, and how to fix it.

@@ -137,6 +137,11 @@ def read_events(output: str) -> list[Event]:
     return events
 
 
+def has_failed_check(outcome: Outcome) -> bool:
+    """Tell whether a rank reported a failure of its own, whatever happened to the probe afterwards."""
+    return any(isinstance(event, Failed) for event in read_events(outcome.output))
+
+
 def condensed(output: str) -> str:
     """Return a probe's output, shortened so that it can be sent to another node.
 

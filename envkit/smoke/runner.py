@@ -17,10 +17,11 @@ from envkit.host.stack_choice import stack_fix
 from envkit.host.toolchain import find_nvcc
 from envkit.packages.platforms import Platform
 from envkit.rules import Check, Clues, Family, Finding, Fix, Report, Rule
+from envkit.rules.model import not_reached
 from envkit.rules.selection import Selection
 from envkit.rules.shared import PYTHON_BROKEN
 from envkit.smoke.catalogue import PROBES, Probe
-from envkit.smoke.events import UNEXPLAINED_FAILURES, WRONG_RESULT, Result, judge, read_events
+from envkit.smoke.events import UNEXPLAINED_FAILURES, WRONG_RESULT, Result, has_failed_check, judge, read_events
 from envkit.smoke.extended import ExtendedTestOptions
 from envkit.smoke.launch import find_mpirun, free_port, probe_command, probe_variables
 from envkit.smoke.protocol import GpusCounted, PackagesFound
@@ -51,12 +52,18 @@ class SmokeOptions:
     timeout: float | None = None
     # The value of time.monotonic() by which all probes must have ended.
     deadline: float = math.inf
+    # If false, a probe that runs out of time has not been reached, and has not failed.
+    timeouts_fail: bool = True
     deeper: ExtendedTestOptions = field(default_factory=ExtendedTestOptions)
     progress: Callable[[str], None] = lambda message: None
 
     def seconds_allowed(self, default: float) -> float:
         """Return how long a probe that starts now may run, given its default timeout."""
         return min(self.timeout or default, self.deadline - time.monotonic())
+
+    def ran_out(self, outcome: process.Outcome) -> bool:
+        """Tell whether a probe only ran out of time, and that is not to count as a failure."""
+        return outcome.timed_out and not self.timeouts_fail
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +90,7 @@ def run_smoke(target: Target, activated: Mapping[str, str], options: SmokeOption
         results = [result for probe in PROBES for result in runner.results(probe)]
     checks = [result.check for result in results]
     findings = [result.finding for result in results if result.finding]
-    if survey.failure and checks:
+    if survey.failure and checks and not options.ran_out(survey.failure):
         checks.insert(0, Check(name="python", status="failed", seconds=survey.failure.seconds))
         message = f"{target.python} {survey.failure.ending}."
         findings.append(PYTHON_BROKEN.finding(subject="python", message=message, evidence=survey.failure.tail()))
@@ -116,6 +123,7 @@ class _ProbeRunner:
     ) -> None:
         self._target, self._variables, self._scratch = target, variables, scratch
         self._survey, self._options = survey, options
+        self._survey_ran_out = bool(survey.failure and options.ran_out(survey.failure))
         self._failed_checks: set[str] = set()
 
     def results(self, probe: Probe) -> list[Result]:
@@ -130,9 +138,15 @@ class _ProbeRunner:
                 if name not in done and (reason := self._reason_to_skip(probe, name)):
                     logger.info("skipping %s: %s", name, reason)
                     done[name] = Result(check=Check(name=name, status="skipped", reason=reason))
-            if pending := [name for name in names if name not in done]:
+            pending = [name for name in names if name not in done]
+            if pending and self._is_out_of_time():
+                done.update((name, Result(check=not_reached(name))) for name in pending)
+            elif pending:
                 done.update((result.check.name, result) for result in self._run(probe, pending))
         return [done[name] for name in names]
+
+    def _is_out_of_time(self) -> bool:
+        return self._survey_ran_out or time.monotonic() > self._options.deadline - _SHORTEST_PROBE
 
     def _reason_to_skip(self, probe: Probe, name: str) -> str | None:
         selection, survey = self._options.selection, self._survey
@@ -144,8 +158,8 @@ class _ProbeRunner:
             return "an extended test; add --thorough to run it"
         if lacking := self._options.deeper.lacks(name):
             return lacking
-        if time.monotonic() > self._options.deadline - _SHORTEST_PROBE:
-            return "the time limit was reached"
+        if self._survey_ran_out:
+            return None  # Nothing is known about the packages, so the check has not been reached.
         if survey.failure:
             return "the environment's Python does not start"
         if probe.needs_gpu and not survey.gpus:
@@ -182,6 +196,9 @@ class _ProbeRunner:
             may_daemonize=True,
         )
         results = judge(names, outcome, ranks)
+        if self._options.ran_out(outcome) and not has_failed_check(outcome):
+            finished = results[:-1]
+            return [*finished, *(Result(check=not_reached(name)) for name in names[len(finished) :])]
         self._failed_checks.update(result.check.name for result in results if result.check.status == "failed")
         # A probe that fails for no known reason is a symptom, if a package that it needs does not import.
         clues = Clues(follows=import_of(*probe.needs))

@@ -107,5 +107,6 @@ def test_a_copy_that_left_out_every_link_is_one_finding(env):
 def test_a_link_into_a_removed_package_is_fixed_by_installing_that_one(env):
     add_link(env, "libblas", "libopenblasp-r0.3.so", depends=["libopenblas >=0.3"])
     add_link(env, "libcblas", "libopenblasp-r0.3.so")
-    fixes = {finding["subject"]: finding["fix"] for finding in doctor(env.prefix).findings}
+    findings = envkit_json("doctor", "-p", env.prefix, "--only", "files").findings
+    fixes = {finding["subject"]: finding["fix"] for finding in findings}
     assert fixes["libcblas"].endswith(" libopenblas")

@@ -7,7 +7,7 @@ import pytest
 
 from envkit.api import lint
 from tests.fakes import make_venv
-from tests.support import envkit, succeed, write
+from tests.support import ROOT, envkit, succeed, write
 
 LAUNCHERS = ["torchrun", "accelerate", "deepspeed", "srun"]
 AWKWARD = ["a b", "it's", '"q"', "$HOME", "$$ ${local_rank}", "`id`", "*", "", "x\ny", "--n", "--upgrade", '{"a": 1}']
@@ -15,7 +15,6 @@ TRAIN = """
 import json, os, sys, deepspeed, torch
 deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-assert torch.distributed.get_world_size() == 2
 model = torch.nn.Linear(4, 1)
 optimizer = {"type": "Adam", "params": {"lr": 0.1, "torch_adam": True}}
 config = {"train_micro_batch_size_per_gpu": 2, "optimizer": optimizer, "zero_optimization": {"stage": 1}}
@@ -23,8 +22,11 @@ engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), 
 for _ in range(3):
     engine.backward(engine(torch.ones(2, 4)).square().mean())
     engine.step()
-with open(os.uname().nodename, "w") as stream:
-    json.dump(sys.argv[1:], stream)
+gpu = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(os.environ["LOCAL_RANK"])]
+seen = {"gpu": f"{os.uname().nodename}:{gpu}", "world": torch.distributed.get_world_size(), "arguments": sys.argv[1:]}
+seen["cpus"] = int(os.environ["SLURM_CPUS_ON_NODE"]) / int(os.environ["SLURM_GPUS_ON_NODE"])
+with open(f"rank{torch.distributed.get_rank()}.json", "w") as stream:
+    json.dump(seen, stream)
 """
 
 
@@ -65,19 +67,35 @@ def test_what_it_refuses(records, arguments, words):
     assert run.status == 2 and words in run.err
 
 
-def generate(prefix, folder, launcher, *command):
-    options = ["--nodes", 2, "--launcher", launcher, "--prefix", prefix, "--time", 10, "-o", folder / "job.sbatch"]
+def generate(prefix, folder, launcher, *command, options=("--nodes", 2)):
+    options = [*options, "--launcher", launcher, "--prefix", prefix, "--time", 10, "-o", folder / "job.sbatch"]
     assert envkit("sbatch", *options, "--", *command).status == 0
     return folder / "job.sbatch"
 
 
+# Another job holds GPUs 0 and 1 of n1, and GPU 0 of n2. Each way of asking comes with the GPUs that it then gets.
+WAYS_OF_ASKING = {
+    "-N2 --gpus-per-node a100:2": "n1:2 n1:3 n2:1 n2:2",
+    "--nodes=2 --gres=gpu:a100:1 --export=NONE": "n1:2 n2:1",
+    "-N 2 --ntasks-per-node=2 --gpus-per-task=1": "n1:2 n1:3 n2:1 n2:2",
+    "--gpus=5": "n1:2 n1:3 n2:1 n2:2 n2:3",
+}
+
+
 @pytest.mark.cluster
+@pytest.mark.parametrize("options", WAYS_OF_ASKING)
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_it_trains_on_both_nodes(slurm, cpu_stack, tmp_path, launcher):
+def test_it_trains_on_shared_nodes_with_a_gpu_for_each_rank(slurm, cpu_stack, tmp_path, launcher, options):
     write(tmp_path / "train.py", TRAIN)
-    status, log = slurm.sbatch(generate(cpu_stack, tmp_path, launcher, "train.py", *AWKWARD))
+    script = generate(cpu_stack, tmp_path, launcher, "train.py", *AWKWARD, options=options.split())
+    with slurm.other_job("--nodelist=n1", "--gres=gpu:2"), slurm.other_job("--nodelist=n2", "--gres=gpu:1"):
+        status, log = slurm.sbatch(script)
     assert status == 0, log
-    assert [json.loads((tmp_path / node).read_text()) for node in ("n1", "n2")] == [AWKWARD] * 2
+    gpus = WAYS_OF_ASKING[options].split()
+    ranks = [json.loads(path.read_text()) for path in tmp_path.glob("rank*.json")]
+    assert sorted(rank["gpu"] for rank in ranks) == gpus
+    assert all((rank["world"], rank["arguments"]) == (len(gpus), AWKWARD) and rank["cpus"] >= 4 for rank in ranks)
+    assert re.search(rf"passed +gpus +all {len(gpus)} of the job's", log), log
 
 
 @pytest.mark.cluster
@@ -124,7 +142,72 @@ def test_a_script_that_could_not_run_is_not_written(tmp_path, words, cause):
     assert (run.status, run.out) == (2, "") and cause in run.err
 
 
-def test_an_earlier_script_is_kept(tmp_path):
-    script = write(tmp_path / "job.sbatch", "mine")
-    assert envkit("sbatch", "--prefix", tmp_path, "--time", "1", "-o", script, "--", "a.py").status == 0
-    assert (tmp_path / "job.sbatch.bak").read_text() == "mine" and "a.py" in script.read_text()
+def test_no_earlier_script_is_ever_lost(tmp_path):
+    script = write(tmp_path / "job.sbatch", b"mine \xe9\r\n")
+    for minutes in (1, 2, 2, 1, 2):
+        assert envkit("sbatch", "--prefix", tmp_path, "--time", minutes, "-o", script, "--", "a.py").status == 0
+    assert sorted(path.name for path in tmp_path.glob("*.bak*")) == [f"job.sbatch.bak{n}" for n in ("", ".2", ".3")]
+    assert (tmp_path / "job.sbatch.bak").read_bytes() == b"mine \xe9\r\n" and "--time=2" in script.read_text()
+
+
+def test_a_pattern_for_the_log_is_not_the_name_of_the_script(tmp_path):
+    run = envkit("sbatch", "--prefix", tmp_path, "-o", "slurm-%j.out", "--", "a.py", cwd=tmp_path)
+    assert (run.status, list(tmp_path.iterdir())) == (2, []) and "--output=slurm-%j.out" in run.err
+
+
+def directives(*options, **variables):
+    run = envkit("sbatch", "--prefix", "/env", *options, "--", "a.py", env=variables)
+    assert run.status == 0, run.err
+    return " ".join(re.findall(r"^#SBATCH (.*)", run.out, re.MULTILINE))
+
+
+ONE_TASK = "--ntasks-per-node=1"
+
+
+@pytest.mark.parametrize(("options", "written"), [
+    ("", f"--nodes=1 {ONE_TASK} --gpus-per-node=1 --cpus-per-task=4 --mem=32G"),
+    ("--gpus-per-node 0", f"--nodes=1 {ONE_TASK} --cpus-per-task=4 --mem=32G"),
+    ("-N2 --gres=gpu:1g.5gb:4,tmp:9G", f"-N2 {ONE_TASK} --gres=gpu:1g.5gb:4,tmp:9G --cpus-per-task=16 --mem=128G"),
+    ("-N 2-4 --gres gpu -c 9 --mem 0", f"--nodes=2-4 {ONE_TASK} --gres=gpu -c 9 --mem=0"),
+    ("--gpus-per-node=a:1,b:2 --cpus-per-gpu=2", f"--nodes=1 {ONE_TASK} --gpus-per-node=a:1,b:2 --cpus-per-task=6 --mem=96G"),
+    ("--gpus-per-node=4 --launcher srun", "--nodes=1 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=4 --mem=128G"),
+    ("--gres=gpu:4 --ntasks-per-node=4 -c3", f"--nodes=1 {ONE_TASK} --gres=gpu:4 --cpus-per-task=12 --mem=128G"),
+    ("-G a100:6", "-G a100:6 --cpus-per-gpu=4 --mem-per-gpu=32G"),
+    ("-N2 -n8 --gpus-per-task=a100:1 -c8", f"-N2 {ONE_TASK} --gpus-per-node=a100:4 --cpus-per-task=32 --mem=128G"),
+    ("-n5 --gpus-per-task=1 -c8", "--gpus=5 --cpus-per-gpu=8 --mem-per-gpu=32G"),
+])  # fmt: skip
+def test_the_options_are_taken_as_sbatch_spells_them(options, written):
+    assert directives(*options.split()) == written
+
+
+@pytest.mark.parametrize("options", ["--gres=gpu:a100:many", "--gpus-per-node=", "-N0", "-N4 --gpus=2", "--module=-x"])
+def test_a_value_that_cannot_work_is_refused(options):
+    run = envkit("sbatch", "--prefix", "/env", *options.split(), "--", "a.py")
+    assert (run.status, run.out) == (2, "")
+
+
+def test_the_sites_options_are_defaults(tmp_path):
+    text = '[jobs]\noptions = ["-p gpu", "--account=a", "--mem-per-gpu=9G"]\ncpus_per_gpu = 7'
+    site = write(tmp_path / "site.toml", text)
+    written = directives("--partition=debug", "--mem=5G", ENVKIT_SITE=site)
+    assert written.endswith("--cpus-per-task=7 --mem=5G --account=a --partition=debug")
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "docs/sites").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_script_for_unequal_nodes_at_a_site_passes_lint_and_shellcheck(program, tmp_path, launcher, example):
+    options = ["--gpus=6", "--launcher", launcher, "--module", "a/1", "--prefix", make_venv(tmp_path / "env")]
+    script = write(tmp_path / "job.sh", envkit("sbatch", *options, "--", "a.py", env={"ENVKIT_SITE": example}).out)
+    assert lint(script).findings == ()
+    succeed(program("shellcheck"), script)
+
+
+@pytest.mark.parametrize(("installed", "site", "runtime"), [
+    ("singularity", "", "singularity exec --nv /a.sif"),
+    ("apptainer", '[container]\ncommand = "singularity"\nbinds = ["/my data"]', "singularity exec --nv --bind '/my data'"),
+    ("neither", "", "apptainer exec --nv /a.sif"),
+])  # fmt: skip
+def test_the_container_command_is_the_machines_own(tmp_path, installed, site, runtime):
+    write(tmp_path / installed, "", 0o755)
+    env = {"PATH": tmp_path, "ENVKIT_SITE": write(tmp_path / "site.toml", site)}
+    assert f" {runtime} " in envkit("sbatch", "--image", "/a.sif", "--", "a.py", env=env).out

@@ -90,7 +90,7 @@ def check_locked_memory(context: Context) -> Iterator[Finding]:
 
 
 def _nccl_uses_infiniband(facts: Facts) -> bool:
-    variables, adapters = facts.variables, facts.resources.active_infiniband
+    variables, adapters = facts.nccl_settings, facts.resources.active_infiniband
     network = variables.get("NCCL_NET", "").lower()
     if network == "socket":
         return False

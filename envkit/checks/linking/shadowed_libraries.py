@@ -65,6 +65,8 @@ def _shadowed_libraries(linking: Linking, context: Context) -> Iterator[tuple[st
     for name, path in sorted(loaded):
         if path in linking.owners or DRIVER_LIBRARY.match(name) or os.path.realpath(path) in linking.owners:
             continue
+        if name.startswith("libfabric.so") and context.facts.fabric and context.facts.fabric.needs_plugin:
+            continue  # Only the site's libfabric can drive this network, so it is meant to win.
         override = override_for(path, context.facts.variables)
         own = own_by_name.get(name)
         if not own and override and override.variable == "LD_PRELOAD":

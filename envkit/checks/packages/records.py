@@ -18,7 +18,6 @@ DUPLICATE_METADATA = Rule(
     id="duplicate-metadata",
     family=Family.PACKAGES,
     rank=Rank.RECORDS,
-    is_drift=True,
     meaning="Records of two versions of one package lie side by side.",
     harm="Tools disagree on the version, and the files may come from both.",
     remedy="Run `envkit sync`, or delete both records and install the package again.",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from envkit.jobs.launchers.names import Launcher
-from envkit.jobs.vocabulary import options_of
+from envkit.schedulers.interface import JobPlan, TaskVariables
 
 _MAIN_ADDRESS = ('--master_addr="$MASTER_ADDR"', '--master_port="$MASTER_PORT"')
 
@@ -18,10 +18,16 @@ class Training:
     # The script, module or executable, followed by its arguments.
     words: list[str]
     is_module: bool
-    nodes: int
-    ranks_per_node: int
+    plan: JobPlan
+    variables: TaskVariables
     timeout_seconds: int
     deepspeed_config: Path | None
+
+    @property
+    def ranks_on_node(self) -> str:
+        """Shell code for the number of ranks on a node: one for each GPU, or a single one without GPUs."""
+        gpus = self.plan.gpus_per_node
+        return f'"${self.variables.gpus_on_node}"' if gpus is None else str(max(gpus, 1))
 
     @property
     def is_executable(self) -> bool:
@@ -60,26 +66,27 @@ def task_command(launcher: Launcher, training: Training) -> TaskCommand:
 
 
 def _srun(training: Training) -> TaskCommand:
-    ranks = "RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS"
+    names = training.variables
+    ranks = f"RANK=${names.task_rank} LOCAL_RANK=${names.local_rank} WORLD_SIZE=${names.task_count}"
     return TaskCommand(" ".join([ranks, "exec", *training.python]), training.words)
 
 
 def _deepspeed(training: Training) -> TaskCommand:
-    options = ['--hostfile="$HOSTFILE"', "--no_ssh", '--node_rank="$SLURM_NODEID"', "--no_local_rank", *_MAIN_ADDRESS]
-    if any(_is_ambiguous_for_deepspeed(word) for word in training.words):
-        # DeepSpeed's per-node launcher parses the command line again, and refuses an ambiguous option even among the
-        # training script's arguments. It stops parsing at "--", so run the script through `env --`.
-        options += ["--no_python", "--", "env", "--", *training.python]
-    else:
-        options += [*training.launcher_flags, "--"]
+    node_rank = f'--node_rank="${training.variables.node_rank}"'
+    options = ['--hostfile="$HOSTFILE"', "--no_ssh", node_rank, "--no_local_rank", *_MAIN_ADDRESS]
+    # DeepSpeed's launcher sets CUDA_VISIBLE_DEVICES to 0, 1 and so on, which on a shared node are another job's GPUs.
+    # So each rank starts through `env`, which puts the scheduler's list back. The "--" after `env` also stops
+    # DeepSpeed's second parser from taking the program's options for abbreviations of its own.
+    own_gpus = '${CUDA_VISIBLE_DEVICES+"CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES"}'
+    options += ["--no_python", "--", "env", "--", own_gpus, *training.python]
     return TaskCommand(_exec_line("deepspeed", options), training.words)
 
 
 def _torchrun(training: Training) -> TaskCommand:
     options = [
-        '--nnodes="$SLURM_NNODES"',
-        f"--nproc_per_node={training.ranks_per_node}",
-        '--node_rank="$SLURM_NODEID"',
+        f'--nnodes="${training.variables.node_count}"',
+        f"--nproc_per_node={training.ranks_on_node}",
+        f'--node_rank="${training.variables.node_rank}"',
         *_MAIN_ADDRESS,
         f"--rdzv_conf=timeout={training.timeout_seconds}",
         *training.launcher_flags,
@@ -91,15 +98,18 @@ def _torchrun(training: Training) -> TaskCommand:
 def _accelerate(training: Training) -> TaskCommand:
     # A job with one process also uses --use_deepspeed. Accelerate refuses --multi_gpu for one process, and sets no rank
     # variables if neither option is given.
-    if training.deepspeed_config or training.nodes * training.ranks_per_node == 1:
+    if training.deepspeed_config or training.plan.has_one_rank:
         mode = ["--use_deepspeed", "--deepspeed_multinode_launcher=standard"]
     else:
         mode = ["--multi_gpu"]
+    names = training.variables
+    # Accelerate divides this by the number of machines to get this node's ranks. So it is right on unequal nodes too.
+    ranks = names.gpus_on_node if training.plan.gpus_per_node is None else training.ranks_on_node
     options = [
         *mode,
-        '--num_machines="$SLURM_NNODES"',
-        f"--num_processes=$((SLURM_NNODES * {training.ranks_per_node}))",
-        '--machine_rank="$SLURM_NODEID"',
+        f'--num_machines="${names.node_count}"',
+        f"--num_processes=$(({names.node_count} * {ranks}))",
+        f'--machine_rank="${names.node_rank}"',
         '--main_process_ip="$MASTER_ADDR"',
         '--main_process_port="$MASTER_PORT"',
         f"--rdzv_conf=timeout={training.timeout_seconds}",
@@ -109,12 +119,6 @@ def _accelerate(training: Training) -> TaskCommand:
     if training.deepspeed_config:
         arguments.insert(0, f"--deepspeed_config_file={training.deepspeed_config.absolute()}")
     return TaskCommand(_exec_line("accelerate launch", options), arguments)
-
-
-def _is_ambiguous_for_deepspeed(word: str) -> bool:
-    """Tell whether argparse would take the word for an abbreviation of several of DeepSpeed's options."""
-    start = word[2:].partition("=")[0]
-    return word.startswith("--") and sum(name.startswith(start) for name in options_of(Launcher.DEEPSPEED.value)) > 1
 
 
 def _escape_for_torchrun(words: list[str]) -> list[str]:

@@ -18,7 +18,6 @@ LOCK_AMBIGUOUS = Rule(
     id="lock-ambiguous",
     family=Family.LOCKS,
     severity="warning",
-    is_drift=True,
     meaning="Different tools read this file in different ways, for example because it has several `pip:` blocks.",
     harm="The packages that envkit compared may not be the ones that conda installs.",
     remedy="Rewrite the file as the finding says.",
