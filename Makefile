@@ -43,7 +43,7 @@ test-containers: $(VENV)/ready ## Build both images with buildah and Apptainer, 
 	ENVKIT_TEST_STACK=$(if $(filter file,$(origin STACK)),cpu,$(STACK)) $(PYTEST) -m containers
 
 test-cluster: $(VENV)/ready ## Start a two-node Slurm cluster, and test cluster, sbatch and lint on it (Debian, as root)
-	.ci/need slurm-wlm munge iproute2 libpmix-dev openssh-server
+	.ci/need slurm-wlm munge iproute2 libpmix-dev openssh-server lmod mpich openmpi-bin
 	$(PYTEST) -m 'cluster and not containers'
 
 docker-image: ## Build the Docker image envkit:STACK (BUILD_ARGS passes more options)

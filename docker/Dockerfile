@@ -38,12 +38,14 @@ LABEL org.opencontainers.image.title="envkit" \
       org.opencontainers.image.description="A locked CUDA/NCCL/DeepSpeed/MPI stack, and its verifier" \
       org.opencontainers.image.version="${STACK:-cuda12}" \
       envkit.lock.sha256="${LOCK_SHA256}"
-# Variables, because docker exec runs no entry point.
+# Variables, because docker exec and pyxis run no entry point. enroot brings in the driver only if the image has
+# NVIDIA_VISIBLE_DEVICES.
 ENV PATH=/opt/envkit/stack/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
     CONDA_PREFIX=/opt/envkit/stack \
     CUDA_INC_PATH=/opt/envkit/stack/targets/x86_64-linux/include \
     ENVKIT_LOCK=/opt/envkit/project \
     PYTHONNOUSERSITE=1 \
+    NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # Somewhere to write, and to load compiled ops from, under --read-only.
 VOLUME /tmp

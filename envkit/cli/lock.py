@@ -1,3 +1,4 @@
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -5,6 +6,11 @@ from typer import Argument, Option
 
 from envkit.cli import options
 from envkit.cli.output import console, finish
+
+
+class Mpi(str, Enum):
+    site = "site"
+    conda = "conda"
 
 
 def with_upgrade_value(arguments: list[str]) -> list[str]:
@@ -35,6 +41,9 @@ def lock(
     glibc: Annotated[
         str | None, Option(metavar="VERSION", help="The oldest glibc to run on. Default: as before, or 2.28.")
     ] = None,
+    mpi: Annotated[
+        Mpi | None, Option(help="Change the spec to use the machine's own MPI, or conda's. Default: as the spec says.")
+    ] = None,
     output_format: options.OutputFormat = options.Format.text,
 ) -> None:
     """Turn a spec into conda-lock.yml, a hashed requirements.txt and a pinned environment.yml.
@@ -44,7 +53,14 @@ def lock(
     from envkit.commands.lock import lock
 
     report = lock(
-        console(), spec, output=output, start_from=start_from, upgrade=upgrade or (), check=check, glibc=glibc
+        console(),
+        spec,
+        output=output,
+        start_from=start_from,
+        upgrade=upgrade or (),
+        check=check,
+        glibc=glibc,
+        mpi=mpi.value if mpi else None,
     )
     if report:
         finish(report, output_format)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ from envkit.parallel import THREADS, thread_map
 
 _log = logging.getLogger(__name__)
 MPI_LIBRARY = re.compile(r"lib(mpi|mpich|mpi_cray|mpi_ibm|mpi_gnu\w*)\.so")
+_MPI4PY_NAMES = ("libmpi.so", "libmpi.so.12", "libmpi.so.40")
 _EXTENSION = re.compile(r"\.(?:cpython-(\d+)\w*-[\w-]+|abi3)\.so$")
 # The files of one trace are passed in LD_PRELOAD, and the kernel limits an environment variable to 128 KiB.
 _ROOTS_PER_TRACE = 400
@@ -73,7 +75,7 @@ def survey_linking(
     on_torch = {inventory.installer_of(d) for d in inventory.distributions if _is_built_on_torch(d)}
     extensions, foreign = sort_extensions(modules, inventory, on_torch)
     mpi4py = next((package for package in extensions if package.key.name == "mpi4py"), None)
-    mpi_roots = _mpi4py_roots(extensions[mpi4py], inventory, run) if mpi4py else []
+    mpi_roots = _mpi4py_roots(extensions[mpi4py], inventory, variables, run) if mpi4py else []
     torch_first = sorted(on_torch & extensions.keys(), key=lambda package: "torch" not in package.topics)
     torch = inventory.find("pip", "torch")
     global_deps = f"{os.path.dirname(torch.record)}/torch/lib/libtorch_global_deps.so" if torch else ""
@@ -133,7 +135,7 @@ def sort_extensions(
         is_test_file = "/test" in path.removeprefix(os.path.dirname(package.record)).removeprefix(str(root))
         if not (match or untagged) or is_test_file:
             continue
-        if match and match[1] not in (None, tag):
+        if match and (match[1] not in (None, tag) or (name.endswith("-musl.so") and platform.libc_ver()[0] == "glibc")):
             foreign.setdefault(package, []).append(path)
         else:
             native.setdefault(package, []).append(path)
@@ -147,17 +149,36 @@ def _is_for_another_cpu(path: str) -> bool:
     return path.endswith("-linux-gnu.so") and ("-x86_64-" in os.path.basename(path)) != (os.uname().machine == "x86_64")
 
 
-def _mpi4py_roots(extensions: list[str], inventory: Inventory, run: Callable[[Sequence[str]], Trace]) -> list[str]:
+def _mpi4py_roots(
+    extensions: list[str], inventory: Inventory, variables: Mapping[str, str], run: Callable[[Sequence[str]], Trace]
+) -> list[str]:
     """Return the files that `from mpi4py import MPI` would load."""
     modules = [path for path in extensions if os.path.basename(path).startswith("MPI.")]
     if len(modules) < 2:
         return modules
-    # mpi4py's wheels have one module for each MPI family. mpi4py looks for an MPI library in the prefix first.
-    for prefix in inventory.own_prefixes:
-        for family, name in (("openmpi", "libmpi.so.40"), ("mpich", "libmpi.so.12")):
-            if os.path.exists(library := f"{prefix}/lib/{name}"):
-                return [library, *(path for path in modules if f"MPI.{family}." in path)]
-    return next(([path] for path in modules if not run([path]).absent), modules[:1])
+    # mpi4py's wheels have one module for each MPI family. This follows its _mpiabi.py, which first loads a library.
+    if abi := variables.get("MPI4PY_MPIABI"):
+        family = "openmpi" if re.sub("[ _-]", "", abi.lower()) == "openmpi" else "mpich"
+        return [path for path in modules if f"MPI.{family}." in path]
+    if not (library := _library_for_mpi4py(inventory, variables, run)):
+        return modules[:1]
+    family = "openmpi" if mpi_family(library) == "Open MPI" else "mpich"
+    return [library, *(path for path in modules if f"MPI.{family}." in path)]
+
+
+def _library_for_mpi4py(
+    inventory: Inventory, variables: Mapping[str, str], run: Callable[[Sequence[str]], Trace]
+) -> str | None:
+    """Return the first MPI library in the environment, or else the first that the dynamic loader finds by name."""
+    chosen = variables.get("MPI4PY_LIBMPI")
+    places = chosen.split(":") if chosen else [*(f"{prefix}/lib" for prefix in inventory.own_prefixes), ""]
+    for place in places:
+        is_folder = not place or os.path.isdir(place)
+        for name in [os.path.join(place, name) for name in _MPI4PY_NAMES] if is_folder else [place]:
+            found = (name if os.path.exists(name) else None) if "/" in name else run([name]).loaded.get(name)
+            if found:
+                return found
+    return None
 
 
 def _plugins(mpi: Trace, inventory: Inventory) -> list[str]:

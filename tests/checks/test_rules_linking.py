@@ -78,3 +78,9 @@ def test_the_family_of_mpirun(with_open_mpi, file, expected):
     launcher = write(with_open_mpi.prefix / "bin" / file, "#!/bin/sh\n", 0o755)
     launcher.with_name("mpirun").symlink_to(launcher)
     assert rules(with_open_mpi) == expected
+
+
+def test_a_wheel_for_musl(venv):
+    venv.pip("fast", "1", files={f"fast/core{EXTENSION.replace('-gnu', '-musl')}": "ELF"})
+    run = envkit_json("doctor", "-p", venv.prefix, "--only", "linking")
+    assert run.problems == [("extension-python-mismatch", "fast")] and "musl" in run.findings[0]["message"]

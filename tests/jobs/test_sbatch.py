@@ -169,8 +169,10 @@ ONE_TASK = "--ntasks-per-node=1"
     ("--gpus-per-node 0", f"--nodes=1 {ONE_TASK} --cpus-per-task=4 --mem=32G"),
     ("-N2 --gres=gpu:1g.5gb:4,tmp:9G", f"-N2 {ONE_TASK} --gres=gpu:1g.5gb:4,tmp:9G --cpus-per-task=16 --mem=128G"),
     ("-N 2-4 --gres gpu -c 9 --mem 0", f"--nodes=2-4 {ONE_TASK} --gres=gpu -c 9 --mem=0"),
-    ("--gpus-per-node=a:1,b:2 --cpus-per-gpu=2", f"--nodes=1 {ONE_TASK} --gpus-per-node=a:1,b:2 --cpus-per-task=6 --mem=96G"),
-    ("--gpus-per-node=4 --launcher srun", "--nodes=1 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=4 --mem=128G"),
+    ("--gpus-per-node=a:1,b:2 --cpus-per-gpu=2",
+     f"--nodes=1 {ONE_TASK} --gpus-per-node=a:1,b:2 --cpus-per-task=6 --mem=96G"),
+    ("--gpus-per-node=4 --launcher srun",
+     "--nodes=1 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=4 --mem=128G"),
     ("--gres=gpu:4 --ntasks-per-node=4 -c3", f"--nodes=1 {ONE_TASK} --gres=gpu:4 --cpus-per-task=12 --mem=128G"),
     ("-G a100:6", "-G a100:6 --cpus-per-gpu=4 --mem-per-gpu=32G"),
     ("-N2 -n8 --gpus-per-task=a100:1 -c8", f"-N2 {ONE_TASK} --gpus-per-node=a100:4 --cpus-per-task=32 --mem=128G"),
@@ -204,7 +206,8 @@ def test_a_script_for_unequal_nodes_at_a_site_passes_lint_and_shellcheck(program
 
 @pytest.mark.parametrize(("installed", "site", "runtime"), [
     ("singularity", "", "singularity exec --nv /a.sif"),
-    ("apptainer", '[container]\ncommand = "singularity"\nbinds = ["/my data"]', "singularity exec --nv --bind '/my data'"),
+    ("apptainer", '[container]\ncommand = "singularity"\nbinds = ["/my data"]',
+     "singularity exec --nv --bind '/my data'"),
     ("neither", "", "apptainer exec --nv /a.sif"),
 ])  # fmt: skip
 def test_the_container_command_is_the_machines_own(tmp_path, installed, site, runtime):

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from envkit.schedulers.slurm.steps import read_gpu_counts
 from tests.slurm import wait_until
 from tests.support import envkit, envkit_command, envkit_json, write
 
@@ -116,3 +117,16 @@ def test_on_the_real_cluster(slurm, tmp_path, command, outcome, rule, subject):
     assert [(finding["rule"], finding["subject"]) for finding in report["findings"]] == (
         [(rule, subject)] if rule else []
     )
+
+
+def test_the_gpus_of_each_node_are_counted_in_every_releases_wording():
+    output = """JobId=8 ArrayJobId=7
+     Nodes=other CPU_IDs=0 Mem=1 GRES=gpu:1(IDX:0)
+JobId=7 JobName=a
+     Nodes=n[1-2] CPU_IDs=0 Mem=1 GRES=gpu:a100:3(IDX:0,2-3),nvme(CNT:5)
+     Nodes=n3 CPU_IDs=0 Mem=1 GRES=shard:a100:2(2/4,0/4),gpu:a:1(IDX:0),gpu:b:1(IDX:1)
+     Nodes=n4 CPU_IDs=0 Mem=1 GRES_IDX=gpu(IDX:1)
+     Nodes=n5 CPU_IDs=0 Mem=1 GRES=
+"""
+    assert read_gpu_counts(output, "7") == {"n1": 3, "n2": 3, "n3": 2, "n4": 1, "n5": 0}
+    assert read_gpu_counts(output, "9") is None

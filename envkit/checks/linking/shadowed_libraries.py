@@ -9,8 +9,10 @@ from envkit.checks.discovery import Context, static_rule
 from envkit.checks.linking.library_names import CUDA_LIBRARY, DRIVER_LIBRARY, MPI_PART, stem
 from envkit.checks.loader_variables import override_for
 from envkit.checks.topics import named, symbol_versions_of
+from envkit.environment.elf import all_needed_by
 from envkit.environment.linking import Linking
 from envkit.environment.loader import preloads
+from envkit.environment.site_setup import uses_site_mpi
 from envkit.rules import Clues, Family, Finding, Fix, Rank, Rule
 from envkit.rules.shared import MIXED_MPI
 from envkit.wording import first_few
@@ -62,6 +64,7 @@ def _shadowed_libraries(linking: Linking, context: Context) -> Iterator[tuple[st
     own_by_name = {os.path.basename(path): path for path in linking.owners if not _LINK_TIME_FOLDER.search(path)}
     own_by_stem = {stem(name): path for name, path in own_by_name.items()}
     loaded = {pair for trace in linking.traces for pair in trace.loaded.items()} | set(linking.opened_later.items())
+    of_site_mpi = _libraries_of_site_mpi(linking, context)
     for name, path in sorted(loaded):
         if path in linking.owners or DRIVER_LIBRARY.match(name) or os.path.realpath(path) in linking.owners:
             continue
@@ -79,8 +82,17 @@ def _shadowed_libraries(linking: Linking, context: Context) -> Iterator[tuple[st
         # system's libgomp while another ships its own. So report it only if it is part of MPI, or is a CUDA library
         # that loads together with torch. Other packages reuse torch's CUDA libraries, or open their own by path.
         is_cuda_for_torch = CUDA_LIBRARY.match(name) and linking.job.loaded.get(name) == path
+        if path in of_site_mpi and not (is_cuda_for_torch or MPI_PART.match(name)):
+            continue
         if override or context.facts.inventory.own_prefix_with(path) or is_cuda_for_torch or MPI_PART.match(name):
             yield path, own
+
+
+def _libraries_of_site_mpi(linking: Linking, context: Context) -> set[str]:
+    """Return what the machine's own MPI loads for itself, if the environment is meant to use that MPI."""
+    if not linking.mpi or not linking.mpi_library or not uses_site_mpi(context.facts.target):
+        return set()
+    return {linking.mpi.loaded.get(name, "") for name in all_needed_by(linking.mpi, linking.mpi_library)}
 
 
 def _rule_for(path: str) -> Rule:

@@ -10,12 +10,14 @@ from typing import NamedTuple
 from envkit.checks.discovery import Context, static_rule
 from envkit.checks.linking.library_names import DRIVER_LIBRARY, LOADED_BY_TORCH, SYSTEM_LIBRARY, stem
 from envkit.checks.loader_variables import first_override, override_for
+from envkit.checks.site_modules import load_site_mpi
 from envkit.checks.topics import content_of, named, symbol_versions_of
 from envkit.environment.builds import search_binary
 from envkit.environment.elf import all_needed_by, machine_of, needed_by
 from envkit.environment.linking import MPI_LIBRARY, Linking
 from envkit.environment.loader import Trace
 from envkit.environment.model import Package
+from envkit.environment.site_setup import uses_site_mpi
 from envkit.packages.versions import NumericVersion
 from envkit.rules import Clues, Family, Finding, Fix, Rank, Rule, Topic
 from envkit.rules.shared import (
@@ -100,9 +102,12 @@ def check_python_of_extensions(context: Context) -> Iterator[Finding]:
     if not (linking := context.facts.linking):
         return
     for package, paths in linking.foreign_extensions.items():
+        problem = f"was not built for Python {context.facts.inventory.python}"
+        if paths[0].endswith("-musl.so"):
+            problem = "was built for musl, as on Alpine Linux, and this host has glibc"
         yield EXTENSION_PYTHON_MISMATCH.finding(
             subject=package.name,
-            message=f"{package.label} was not built for Python {context.facts.inventory.python}: it has {paths[0]}.",
+            message=f"{package.label} {problem}: it has {paths[0]}.",
             fix=context.fixes.reinstall(package),
             file=paths[0],
             clues=Clues(
@@ -230,7 +235,10 @@ class _TraceJudge:
             module, names = next(iter(failing.items()))
             name = min(names)
             is_torch_extension = self._torch and trace is self._linking.job and not self._belongs_to_torch(module)
-            if MPI_LIBRARY.match(name):
+            if MPI_LIBRARY.match(name) and uses_site_mpi(self._facts.target) and len(modules) > 1:
+                # Only mpi4py's wheel has a module for each family of MPI.
+                rule, fix = MPI_INIT_FAILED, load_site_mpi(self._facts)
+            elif MPI_LIBRARY.match(name):
                 rule = MPI_INIT_FAILED
                 advice = "load the MPI that mpi4py was built for, or install one"
                 # Over a lower layer, the conda environment that is active may be that layer.

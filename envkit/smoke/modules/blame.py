@@ -11,9 +11,16 @@ from envkit.environment.model import Package
 from envkit.logs.explaining import check_of, known_cause
 from envkit.packages.names import pypi_name
 from envkit.rules import Fix, Rule
-from envkit.rules.shared import API_VERSION_MISMATCH, EXTENSION_TORCH_MISMATCH, IMPORT_FAILED, MODULE_NOT_FOUND
+from envkit.rules.shared import (
+    API_VERSION_MISMATCH,
+    EXTENSION_TORCH_MISMATCH,
+    IMPORT_FAILED,
+    MODULE_NOT_FOUND,
+    PYTHON_BROKEN,
+)
 from envkit.smoke.modules.attempts import Attempt, Frame, Raised
 from envkit.smoke.modules.installed import Installed
+from envkit.wording import first_few
 
 # What to install for a module that its users do not declare, because it once came with Python or with every venv.
 _REQUIREMENT_FOR_MODULE = {
@@ -68,6 +75,7 @@ class Blamer:
             or self._shadowing_folder(attempt)
             or self._damaged_file(attempt)
             or self._stray_file(attempt)
+            or self._outdated_python(attempt)
             or self._known_cause(attempt)
             or self._unset_variable(attempt)
             or self._missing_module(attempt)
@@ -135,6 +143,8 @@ class Blamer:
         if not stray:
             return None
         top = _top_level_of(stray)
+        if os.path.isfile(f"{os.path.dirname(top.removesuffix('/__init__.py'))}/os.py"):
+            return None  # It is a part of another Python's standard library, which nobody should rename.
         module = os.path.basename(top.removesuffix("/__init__.py")).partition(".")[0]
         is_known_name = self._installed.is_standard(module) or self._installed.provider_of(module)
         if is_known_name and self._installed.is_stray(top):
@@ -151,6 +161,22 @@ class Blamer:
             names=(stray,),
             # A module with no package is always such a file, so for it this shows nothing.
             is_proof=bool(attempt.module.package or attempt.module.is_main),
+        )
+
+    def _outdated_python(self, attempt: Attempt) -> Blame | None:
+        files = [attempt.root.path] if attempt.root else self._files_involved(attempt)[:1]
+        is_in_python = attempt.module.is_standard or any(map(self._installed.is_in_standard_library, files))
+        if not is_in_python or not (copy := self._installed.outdated_python_copy):
+            return None
+        return Blame(
+            rule=PYTHON_BROKEN,
+            explanation=f"{copy.path} is a copy that venv made of {copy.original}. The original has changed since, "
+            "and the old copy runs with the new standard library.",
+            fix=Fix.run(
+                copy.original, "-m", "venv", "--upgrade", "--copies", os.path.dirname(os.path.dirname(copy.path))
+            ),
+            names=(copy.path,),
+            is_proof=True,
         )
 
     def _known_cause(self, attempt: Attempt) -> Blame | None:
@@ -264,6 +290,11 @@ class Blamer:
     def _unexplained(self, attempt: Attempt) -> Blame:
         packages = self._packages_involved(attempt)
         raiser = self._raiser(attempt) or attempt.module.package
+        explanation = self._name_others(attempt, packages)
+        is_about_a_name = bool(attempt.root and attempt.root.is_a("AttributeError", "TypeError"))
+        required = sorted(self._installed.needs(raiser).required) if raiser and len(packages) < 2 else []
+        if is_about_a_name and (labels := [found.label for found in map(self._installed.named, required) if found]):
+            explanation += f" It may have been written for other releases of what it requires: {first_few(labels, 5)}."
         if attempt.death and attempt.death.hung:
             fix = Fix.say("see what that line waits for; on a slow file system, allow more time with --timeout")
         elif raiser and raiser.editable:
@@ -271,17 +302,17 @@ class Blamer:
             fix = fix.otherwise(Fix.say("if its build is out of date, install it again") + self._reinstall(raiser))
         elif raiser:
             fix = self._reinstall(raiser)
-            if len(packages) > 1:
-                fix = self._upgrade(*packages[:2]).otherwise(fix)
+            if len(packages) > 1 or is_about_a_name:
+                fix = self._upgrade(*packages[:2] or (raiser,)).otherwise(fix)
         else:
             fix = Fix.say("reinstall this Python")
         return Blame(
             rule=IMPORT_FAILED,
-            explanation=self._name_others(attempt, packages),
+            explanation=explanation.strip(),
             fix=fix,
             packages=packages,
             # With no better clue, a fault that a static check found in one of its requirements is the likely cause.
-            names=tuple(self._installed.needs(raiser).required) if raiser else ("python",),
+            names=tuple(required) if raiser else ("python",),
             is_proof=bool(attempt.death and -attempt.death.status in _SIGNALS_OF_BAD_CODE),
         )
 

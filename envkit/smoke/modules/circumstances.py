@@ -54,13 +54,18 @@ class Trials:
         self._suspects = [*sorted(set(importer.variables) - set(own_variables)), _WORKING_FOLDER]
         self._found: list[Circumstance] = []
 
-    def culprit(self, failure: Attempt) -> Circumstance | None:
-        """Return what makes the import fail, or None if no variable, folder, limit or start-up hook does."""
+    def culprit(self, failure: Attempt, *, may_search: bool) -> Circumstance | None:
+        """Return what makes the import fail, or None if no variable, folder, limit or start-up hook does.
+
+        Without `may_search`, only the culprits of earlier failures are tried.
+        """
         if limit := _limit_that_was_reached(failure):
             return limit
         for earlier in self._found:
             if self._works_without(failure, earlier.names):
                 return earlier
+        if not may_search:
+            return None
         if found := self._part_of_shell(failure) or self._startup_hook(failure):
             self._found.append(found)
         return found

@@ -41,7 +41,8 @@ def findings_of(failures: Sequence[Failure], installed: Installed) -> list[Findi
     """Return one finding for each failure, or for all that one variable, folder or file causes."""
     by_cause: dict[object, Failure] = {}
     for index, failure in enumerate(failures):
-        cause = failure.blame.file or failure.circumstance or index
+        variable = failure.circumstance if failure.circumstance and failure.circumstance.is_variable else None
+        cause = variable or failure.blame.file or failure.circumstance or index
         first = by_cause.setdefault(cause, failure)
         if first is not failure:
             by_cause[cause] = replace(first, followers=(*first.followers, failure.attempt.module, *failure.followers))

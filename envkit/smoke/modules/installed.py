@@ -1,21 +1,24 @@
 """Which package provides each module and file, and what each package requires."""
 
+import filecmp
 import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 
 from envkit.checks.facts import Facts
-from envkit.environment.layers import path_files
+from envkit.environment.layers import path_files, venv_settings
 from envkit.environment.manifest import RecordedFile
 from envkit.environment.model import Package
 from envkit.files import is_inside, list_folder, read_small
 from envkit.packages.names import marker_environment, pypi_name
+from envkit.packages.versions import NumericVersion
 
 # A compiled module with no Python tag in its name is left out, because most such files are plain libraries.
 _MODULE_FILE = re.compile(r"((?:[A-Za-z_]\w*/)*[A-Za-z_]\w*)\.(?:py|(?:cpython-[\w-]+|abi3)\.so)", re.ASCII)
@@ -31,6 +34,11 @@ class Needs:
     required: frozenset[str]
     # Those that only an extra brings, apart from the extras for the package's own developers.
     optional: frozenset[str]
+
+
+class PythonCopy(NamedTuple):
+    path: str
+    original: str
 
 
 class Installed:
@@ -133,6 +141,19 @@ class Installed:
 
     def is_required_by_another(self, package: Package) -> bool:
         return any(package.key.name in self.needs(other).required for other in self.distributions)
+
+    @cached_property
+    def outdated_python_copy(self) -> PythonCopy | None:
+        """The Python of a venv that was made with --copies, if it differs from the one that it was copied from."""
+        target = self._facts.target
+        if not target.is_venv or os.path.islink(target.python):
+            return None
+        home = venv_settings(target.prefix).get("home", "")
+        series = NumericVersion.parse(self._inventory.python).series
+        original = next(filter(os.path.isfile, (f"{home}/python{series}", f"{home}/python3")), None)
+        if not original or filecmp.cmp(original, target.python, shallow=False):
+            return None
+        return PythonCopy(str(target.python), original)
 
     @cached_property
     def _providers(self) -> dict[str, Package]:

@@ -237,7 +237,7 @@ class _ImportTest:
         failure = Failure(
             attempt=attempt,
             blame=self._blamer.blame(attempt),
-            circumstance=self._trials.culprit(attempt) if has_trials else None,
+            circumstance=self._trials.culprit(attempt, may_search=has_trials),
             settings_file=self._trials.suspect_settings(attempt) if has_trials else None,
             followers=tuple(group.followers),
         )

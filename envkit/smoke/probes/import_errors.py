@@ -54,6 +54,8 @@ def _describe_one(error: BaseException) -> dict[str, object]:
         frames.append({"file": error.filename, "line": error.lineno or 0, "function": "<module>", "source": source})
     path = getattr(error, "path" if isinstance(error, ImportError) else "filename", None)
     module = _module_named_by(error)
+    if isinstance(error, AttributeError) and frames and _is_made_at_run_time(module):
+        module = _module_that_holds(getattr(error, "obj", None), _text(frames[-1].get("module"))) or module
     if frames and frames[-1]["function"] == "_compile_bytecode":
         # The error of a damaged .pyc does not name the file. The import system's own variables do.
         path, module = variables.get("bytecode_path"), _text(variables.get("name"))
@@ -91,6 +93,23 @@ def _module_named_by(error: BaseException) -> str:
         return message.split("'")[1]
     owner = getattr(error, "obj", None)
     return "" if owner is None else _module_of(owner)
+
+
+def _is_made_at_run_time(module: str) -> bool:
+    """Tell whether a module has no file or folder of its own, and is not a part of Python itself."""
+    has_place = _file_of(module) or "__path__" in attributes_of(sys.modules.get(module))
+    return not has_place and module not in sys.builtin_module_names
+
+
+def _module_that_holds(value: object, user: str) -> str:
+    """Return a module outside the user's package that has this object, such as the `lib` that cffi makes."""
+    top = user.partition(".")[0]
+    for name, module in list(sys.modules.items()) if value is not None else ():
+        attributes = attributes_of(module)
+        is_elsewhere = attributes.get("__file__") and name.partition(".")[0] != top
+        if is_elsewhere and any(held is value for held in attributes.values()):
+            return name
+    return ""
 
 
 def attributes_of(module: object) -> dict[str, object]:

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.fakes import Records, make_venv
+from tests.fakes import CopiedPython, Records, make_venv
 from tests.support import clean_variables, envkit_command, envkit_json, write
 
 FILES = {
@@ -363,3 +363,23 @@ def test_a_file_in_place_of_a_package_is_no_version_clash(env, tmp_path):
     env.add("models", "import tokens.parts", ["tokens"])
     write(tmp_path / "work/tokens.py", "x = 1")
     assert env.imports(cwd=tmp_path / "work").problems == [("import-shadowed", "tokens.py")]
+
+
+def test_the_package_that_made_an_object_is_named(env):
+    env.add("bindings", "import types\nlib = types.ModuleType('lib')", version="42")
+    env.add("wrapper", "from bindings import lib as _lib\n_lib.REMOVED", ["bindings"])
+    assert "wrapper 1.0 uses a part of bindings that bindings 42 does not have" in env.imports().findings[0]["message"]
+
+
+def test_a_copy_of_python_is_blamed_only_once_its_original_has_changed(tmp_path):
+    base = CopiedPython(tmp_path / "base")
+    venv = base.venv(tmp_path / "env", inherits=False)
+    write(venv.prefix / "bin/python", base.python.read_bytes(), 0o755)
+    write(base.library / "calendar.py", "raise ImportError('undefined symbol: _PyModule_Add')")
+
+    def messages():
+        return str(envkit_json("doctor", "-p", venv.prefix, "--only", "modules").findings)
+
+    assert "calendar" in messages() and "is a copy that venv made" not in messages()
+    write(base.python, base.python.read_bytes() + b"newer", 0o755)
+    assert "is a copy that venv made" in messages()

@@ -11,6 +11,7 @@ from pathlib import Path
 from envkit.checks.discovery import Context, static_rule
 from envkit.checks.facts import Facts
 from envkit.checks.linking.library_names import DRIVER_LIBRARY
+from envkit.checks.site_modules import load_modules
 from envkit.environment.elf import constant_data, exported_names, needed_by
 from envkit.environment.loader import Trace, trace
 from envkit.rules import Finding, Fix, Severity
@@ -91,6 +92,8 @@ class _PluginJudge:
         fix = Fix.say("load the site's module for NCCL's network plugin, which is often called aws-ofi-nccl")
         if is_turned_off:
             problem, fix = "NCCL_NET_PLUGIN=none turns NCCL's network plugin off.", Fix.unset("NCCL_NET_PLUGIN")
+        elif unloaded := load_modules(self._facts, self._facts.site.modules):
+            fix = unloaded
         elif self._locate(_OFI_PLUGIN):
             fix = Fix.export("NCCL_NET_PLUGIN", "ofi")
         elif not self._is_needed:
