@@ -1,6 +1,6 @@
 # From the repository's root:  docker build -f docker/Dockerfile .
 # docs/containers.md describes the build arguments.
-ARG BASE_IMAGE=docker.io/library/python:3.12.7-slim-bookworm
+ARG BASE_IMAGE=docker.io/library/python:3.13.7-slim-trixie
 
 FROM ${BASE_IMAGE} AS system
 COPY docker/install.sh /opt/envkit/installer/docker/

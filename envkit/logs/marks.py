@@ -13,6 +13,8 @@ _STEP = re.compile(
 # The best epoch so far, or a limit on the epochs, says nothing about the present one.
 _OTHER_STEP = re.compile(r"(?:best[\w ]{0,20}?|(?:max|warmup|start)_)(?:step|epoch|iter(?:ation)?)s?\W{0,4}\d+")
 _METRIC = re.compile(r"(?:\b|_)(?:loss|lr|ppl|acc(?:uracy)?|reward)\W{1,4}\d")
+# A metric belongs to a step if a counter with its total comes before any other number, whatever the step is called.
+_COUNTER_AT_START = re.compile(r"(?!.*(?:correct|acc\w*|score)\W*\d+ ?/)\D{0,60}\d+ ?/ ?\d+(?![\d/.])")
 # A line that lists settings, such as "epochs: 3" or "lr=1e-4", is not progress.
 _SETTING = re.compile(
     r"namespace\(|arguments\(|^\++ |^epoch +=| --\w|\w \.{6}|^\W*[\w.]*(?:steps|epochs|lr|batch)\W+[\d.e-]+\W*$"
@@ -39,7 +41,7 @@ _COMPLETE = re.compile(
     rf"\b{_WORK}\W{{1,2}}(?:is |has |was |process |run |successfully )*{_OVER}|\b(?:finished|completed|done|end of)"
     rf" (?:with |the |all )?{_WORK}\b|train_runtime|`trainer.fit` stopped|\ball (?:\w+ ){{0,2}}{_OVER}"
     r"|\d epochs completed|early.?stop(?!.*(?:counter|patience\W+\d))\w*(?:\W*$| (?:at|trigger|after))"
-    r"|训练(?:完成|结束)|^\*{5} \w+ metrics \*{5}|\bextraction complete"
+    r"|(?:训练|测试|评估)(?:完成|结束)|^\*{5} \w+ metrics \*{5}|\bextraction complete"
 )
 _EXIT = re.compile(
     rf"\b(?:job|script|run|task|program)\b.{{0,40}}\b(?:{_OVER}|ends\b)|\b{_OVER}\w*\W{{1,3}}(?:at|on|job)\b"
@@ -91,7 +93,7 @@ def stage_of(text: str) -> tuple[Stage | None, bool]:
     if _EXIT.search(text):
         return Stage.EXIT, False
     if _METRIC.search(text):
-        return Stage.METRIC, False
+        return (Stage.STEP if _COUNTER_AT_START.match(text) else Stage.METRIC), False
     if may_be_summary(text) and not _PREPARATION.search(text) and not _BAD_NEWS.search(text):
         return Stage.SUMMARY, False
     return (Stage.START if _START.search(text) else None), False

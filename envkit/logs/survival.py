@@ -1,6 +1,8 @@
 """Decides which errors the job survived. An error that it survived is no failure."""
 
+import re
 from bisect import bisect_right
+from collections import Counter
 from itertools import islice
 
 from envkit.logs.endings import ending_of
@@ -15,6 +17,8 @@ _STEPS_OF_A_NEW_RUN = 20
 # A program that prints this many ordinary lines after an error has carried on.
 _LINES_OF_CARRYING_ON = 30
 _LINES_AFTER_A_MINOR_ERROR = 2
+_TIMES_OF_A_HABIT = 3
+_DIGITS = re.compile(r"\d+")
 
 
 def failures_of(log: Log) -> list[Block]:
@@ -25,8 +29,22 @@ def failures_of(log: Log) -> list[Block]:
     for name, file in log.files.items():
         ended_elsewhere = not has_report and any(mark for other, mark in endings.items() if other != name)
         judge = _Judge(file, has_ending=bool(endings[name]), ended_elsewhere=ended_elsewhere)
-        errors = [block for block in file.blocks if block.weight > Weight.WARNING and not judge.survived(block)]
+        errors = _not_survived([block for block in file.blocks if block.weight > Weight.WARNING], judge)
         failures += of_last_run(errors, file)
+    return failures
+
+
+def _not_survived(errors: list[Block], judge: "_Judge") -> list[Block]:
+    """Return the failures. A message that the job has survived several times did not end it the last time either."""
+    survived: Counter[str] = Counter()
+    failures = []
+    for block in errors:
+        is_message = block.weight is Weight.ERROR and not block.chain and block.tier >= Tier.APPLICATION
+        shape = _DIGITS.sub("", block.line.text[:200]) if is_message else ""
+        if (shape and survived[shape] >= _TIMES_OF_A_HABIT) or judge.survived(block):
+            survived[shape] += 1
+        else:
+            failures.append(block)
     return failures
 
 
@@ -58,7 +76,8 @@ class _Judge:
         if block.tier is Tier.STOPPED and not self._is_complete_after(block):
             # A job that was requeued, or started again by hand, appends to the same log.
             return len(later) >= _LOOKED_AHEAD and (self._has_ending or self._stops[-1] is not block)
-        if block.frames:
+        # A process that died while it was importing had printed no steps.
+        if block.frames and not block.frames[0].source.startswith(("import ", "from ")):
             # Python flushes standard output when it exits, which is after the traceback. So earlier steps can stand
             # below it. Only those count that cannot have come from that buffer.
             index = bisect_right(self._reports, block.place.order - 1, key=lambda report: report.place.order)

@@ -1,6 +1,7 @@
 """Both real recipes, on a base image made from this machine's Debian mirror. Needs root."""
 
 import os
+import platform
 import shutil
 import subprocess
 import tempfile
@@ -14,7 +15,9 @@ from tests.support import ROOT, succeed
 STACK = os.environ.get("ENVKIT_TEST_STACK", "cpu")
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 USER = "nobody"
-BASE = "localhost/base:bookworm"
+# The Debian release of the recipes' default base.
+RELEASE = "trixie"
+BASE = f"localhost/base:{RELEASE}"
 
 
 def attempt(*command, cwd=None):
@@ -39,7 +42,9 @@ class Workshop:
     def make_base(self):
         sources = next(iter(Path("/etc/apt/sources.list.d").glob("debian.sources")), Path("/etc/apt/sources.list"))
         tar = self.folder / "base.tar"
-        succeed("sh", "-c", f"mmdebstrap --variant=minbase --include=ca-certificates bookworm {tar} - <{sources}")
+        own_release = platform.freedesktop_os_release()["VERSION_CODENAME"]
+        bootstrap = f"mmdebstrap --variant=minbase --include=ca-certificates {RELEASE} {tar} -"
+        succeed("sh", "-c", f"sed s/{own_release}/{RELEASE}/g {sources} | {bootstrap}")
         succeed("tar", "--delete", "-f", tar, "./etc/resolv.conf", "./etc/hostname")
         succeed("podman", *self.store, "import", tar, BASE)
         succeed(

@@ -21,3 +21,7 @@ def test_own_code_is_kept_out_of_the_stacks_layer(tmp_path, own_code):
     succeed("sh", ROOT / "docker/select-lock.sh", "mine", tmp_path / "out", cwd=tmp_path)
     assert (tmp_path / "out/lock/requirements-source.txt").read_text() == "flash-attn==2\n"
     assert (tmp_path / "out/project/train.py").exists() == own_code
+
+
+def test_enroot_finds_the_variable_that_asks_for_the_driver():
+    assert "NVIDIA_VISIBLE_DEVICES=all" in (ROOT / "docker/Dockerfile").read_text().rpartition("\nFROM ")[2]
