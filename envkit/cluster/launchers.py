@@ -92,7 +92,7 @@ class AgentLauncher:
 
     def ping_command(self, nodes: Sequence[str]) -> list[str]:
         """Return a command that succeeds if these nodes are alive. It reads nothing from a shared file system."""
-        nothing = ["/bin/sh", "-c", ":"]
+        nothing = ["/bin/sh", "-c", "true"]
         if self.kind != "srun":
             return self._on_one_node(nodes[0], nothing)
         return [self.program, *one_task_each(nodes), *shared_gpus([]), "--mpi=none", "--chdir=/", *nothing]

@@ -1,5 +1,6 @@
 """NCCL's settings, and the network interface that the real library picks."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,7 +35,10 @@ class ChosenInterface:
 def nccl_settings(variables: Mapping[str, str]) -> dict[str, str]:
     """Return the variables with those of NCCL's config files added. As in NCCL, the first value of a name wins."""
     settings = dict(variables)
-    for path in (variables.get("NCCL_CONF_FILE") or f"{variables.get('HOME', '')}/.nccl.conf", _SYSTEM_CONFIG):
+    # Most releases of NCCL take the home folder from the user's account. The newest take it from HOME.
+    homes = (os.path.expanduser(f"~{variables.get('USER', '')}"), variables.get("HOME", ""))
+    named = variables.get("NCCL_CONF_FILE")
+    for path in [*([named] if named else (f"{home}/.nccl.conf" for home in homes)), _SYSTEM_CONFIG]:
         for line in read_small(path).splitlines():
             name, equals, value = line.partition("=")
             if equals and not name.startswith("#"):

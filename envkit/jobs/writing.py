@@ -109,6 +109,8 @@ def _training(job: Job, plan: JobPlan) -> Training:
         raise EnvkitError("name the training script after --, as in: envkit sbatch --nodes 2 -- train.py --lr 1e-4")
     if (name := os.path.basename(words[0])) in _LAUNCHER_NAMES:
         raise EnvkitError(f"the job script starts the launcher itself: remove {name} after --, and give --launcher")
+    if ":" in words:
+        raise EnvkitError("the command cannot have a lone ':', because srun starts a second program there")
     if job.deepspeed_config and job.launcher is not Launcher.ACCELERATE:
         raise EnvkitError(
             "--deepspeed-config needs --launcher accelerate. With another launcher, pass the config to your script"

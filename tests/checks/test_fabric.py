@@ -145,7 +145,7 @@ def test_a_variable_wins_over_nccls_config_file(tmp_path):
 
 def test_the_real_nccl_says_which_interface_it_picks(stack_with_nccl, nccl_wheel, tmp_path):
     def ask(line):
-        variables = {"HOME": str(write(tmp_path / ".nccl.conf", f"{line}\nNCCL_DEBUG_FILE=/dev/null\n").parent)}
+        variables = {"NCCL_CONF_FILE": str(write(tmp_path / "nccl.conf", f"{line}\nNCCL_DEBUG_FILE=/dev/null\n"))}
         library = str(nccl_wheel / "nvidia/nccl/lib/libnccl.so.2")
         return ask_for_interface(stack_with_nccl / "bin/python", library, variables, 60)
 

@@ -59,6 +59,7 @@ def test_a_script_passes_lint_and_shellcheck(program, tmp_path, records, launche
     [
         (["a.py"], "after --"),
         (["--ntasks=8", "--", "a.py"], "contradict"),
+        (["--", "a.py", ":"], "lone ':'"),
         (["-J", "a\nrm x", "--", "a.py"], "line break"),
     ],
 )
