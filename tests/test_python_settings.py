@@ -11,6 +11,7 @@ import pytest
 from envkit import python_settings
 from envkit.build.fetch.pip_settings import pip_settings
 from envkit.cluster.launchers import AgentLauncher
+from envkit.site_file import Site
 from tests.fakes import make_venv
 from tests.support import ROOT, clean_variables, envkit_json, succeed, write
 
@@ -87,7 +88,7 @@ def test_envkit_can_start_its_own_python_again(monkeypatch, tmp_path):
     write(tmp_path / "ssh", "", 0o755)
     for name, value in {**STOPPING, **DISTURBING, "PATH": str(tmp_path), "PIP_TIMEOUT": "7"}.items():
         monkeypatch.setenv(name, value)
-    launcher = AgentLauncher.choose("ssh", None, None)
+    launcher = AgentLauncher.choose("ssh", None, None, Site())
     agent = subprocess.run([*launcher.envkit_command, "--version"], env=launcher.variables, capture_output=True)
     assert (agent.returncode, agent.stderr) == (0, b"")
     assert pip_settings()["timeout"] == "7"

@@ -1,6 +1,7 @@
 """NCCL's settings, and the network interface that the real library picks."""
 
 import os
+import pwd
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ def nccl_settings(variables: Mapping[str, str]) -> dict[str, str]:
     """Return the variables with those of NCCL's config files added. As in NCCL, the first value of a name wins."""
     settings = dict(variables)
     # Most releases of NCCL take the home folder from the user's account. The newest take it from HOME.
-    homes = (os.path.expanduser(f"~{variables.get('USER', '')}"), variables.get("HOME", ""))
+    homes = (_home_of_account(), variables.get("HOME", ""))
     named = variables.get("NCCL_CONF_FILE")
     for path in [*([named] if named else (f"{home}/.nccl.conf" for home in homes)), _SYSTEM_CONFIG]:
         for line in read_small(path).splitlines():
@@ -44,6 +45,13 @@ def nccl_settings(variables: Mapping[str, str]) -> dict[str, str]:
             if equals and not name.startswith("#"):
                 settings.setdefault(name, value)
     return settings
+
+
+def _home_of_account() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_dir
+    except KeyError:
+        return ""  # A container may run under an id that has no account.
 
 
 def ask_for_interface(

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.fakes import Records, distribution_files, paths_data
+from tests.fakes import Records, distribution_files, paths_data, sha256
 from tests.support import envkit_json, write
 
 SCRIPT = "#!/bin/sh\necho built\n"
@@ -89,7 +89,7 @@ def test_the_environment_was_moved(tmp_path):
 
 def add_link(env, name, target, **fields):
     """Record a package whose only file is a symbolic link, and return that link."""
-    entry = {"_path": f"lib/{name}.so", "path_type": "softlink"}
+    entry = {"_path": f"lib/{name}.so", "path_type": "softlink", "size_in_bytes": len(SCRIPT), "sha256": sha256(SCRIPT)}
     env.conda(name, "1", paths_data={"paths": [entry], "paths_version": 1}, **fields)
     (env.prefix / entry["_path"]).symlink_to(target)
     return env.prefix / entry["_path"]
