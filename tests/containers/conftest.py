@@ -43,9 +43,9 @@ class Workshop:
         sources = next(iter(Path("/etc/apt/sources.list.d").glob("debian.sources")), Path("/etc/apt/sources.list"))
         tar = self.folder / "base.tar"
         own_release = platform.freedesktop_os_release()["VERSION_CODENAME"]
-        bootstrap = f"mmdebstrap --variant=minbase --include=ca-certificates {RELEASE} {tar} -"
+        forget_host = "--customize-hook='rm $1/etc/resolv.conf $1/etc/hostname'"
+        bootstrap = f"mmdebstrap --variant=minbase --include=ca-certificates {forget_host} {RELEASE} {tar} -"
         succeed("sh", "-c", f"sed s/{own_release}/{RELEASE}/g {sources} | {bootstrap}")
-        succeed("tar", "--delete", "-f", tar, "./etc/resolv.conf", "./etc/hostname")
         succeed("podman", *self.store, "import", tar, BASE)
         succeed(
             "podman", *self.store, "save", "--format", "docker-archive", "-o", self.folder / "base.docker.tar", BASE
