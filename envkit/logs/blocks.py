@@ -238,7 +238,10 @@ class BlockReader:
     def _add_frame(self, writer: _Writer, line: Line, indent: int) -> bool:
         """Add the line to the writer's traceback if it is part of one, and tell whether it is."""
         found = _FRAME.search(line.text)
-        if found and not writer.open_tracebacks:
+        if found and not writer.open_tracebacks and writer.previous == "Call stack:" and writer.block:
+            # logging prints where it was called from below its own error, and the program carries on.
+            writer.open_tracebacks, writer.is_chained, writer.continuation = 1, True, 0
+        elif found and not writer.open_tracebacks:
             # The line "Traceback" is absent above a SyntaxError, and from many pasted fragments.
             writer.open_tracebacks, writer.indent, writer.continuation = 1, max(indent - 2, 0), 0
             if found.start() < 200 and line.text[: found.start()].endswith(":   "):

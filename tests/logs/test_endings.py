@@ -42,6 +42,11 @@ OUTCOMES = {
         "finished",
     ),
     "an error that it has often survived": (f"{STEPS}ERROR: cannot score sample 3\n" * 5, "no-ending"),
+    "an error inside logging": (
+        f"{STEPS}Training complete\n--- Logging error ---\n{traceback('TypeError: bad format', 'emit')}Call stack:\n"
+        "  File \"/p/a.py\", line 3, in <module>\n    main()\nMessage: 'Total :'\nArguments: (5,)\n",
+        "finished",
+    ),
     "it just stops": (STEPS, "no-ending"),
     "it stops in a bar": (BARS, "no-ending"),
     "it stops after loading": ("Loading shards: 100%|#| 2/2 [00:01<00:00, 1.0it/s]\nloading data done\n", "no-ending"),

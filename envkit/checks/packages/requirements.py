@@ -8,6 +8,7 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 
 from envkit.checks.discovery import Context, static_rule
+from envkit.checks.packages.hidden_copies import hidden_copy
 from envkit.checks.topics import named, requirements_of
 from envkit.environment.distributions import read_distributions
 from envkit.environment.model import Inventory, Package
@@ -84,6 +85,9 @@ def check_requirements(context: Context) -> Iterator[Finding]:
         fix = manager_command("install", *dict.fromkeys(unmet.requirement for unmet in group))
         if key.manager == "conda" and first.wanter.inherited:
             fix = context.fixes.ask_maintainer(first.wanter.layer, f"install {first.requirement}")
+        if key.manager == "pip" and not found and (hidden := hidden_copy(key.name, context.facts)):
+            message += f" {hidden.explanation}"
+            fix = fix.otherwise(hidden.fix)
         severity: Severity = "error"
         if is_unpatched:
             severity = "note"

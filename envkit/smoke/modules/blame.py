@@ -6,6 +6,7 @@ import signal
 from dataclasses import dataclass
 
 from envkit.checks.fixes import Fixes
+from envkit.checks.imports.editables import EDITABLE_OUTDATED
 from envkit.checks.imports.shadowing import IMPORT_SHADOWED
 from envkit.environment.model import Package
 from envkit.logs.explaining import check_of, known_cause
@@ -20,24 +21,9 @@ from envkit.rules.shared import (
 )
 from envkit.smoke.modules.attempts import Attempt, Frame, Raised
 from envkit.smoke.modules.installed import Installed
+from envkit.smoke.modules.removed_modules import ONLY_IN_PYTHON_2, REMOVED_FROM_PYTHON, REQUIREMENT_FOR_MODULE
 from envkit.wording import first_few
 
-# What to install for a module that its users do not declare, because it once came with Python or with every venv.
-_REQUIREMENT_FOR_MODULE = {
-    "audioop": "audioop-lts",
-    "cgi": "legacy-cgi",
-    "distutils": "setuptools",
-    "pkg_resources": "setuptools<81",
-}
-# Python 3.12 and 3.13 removed these from the standard library (PEP 594 and PEP 632).
-_REMOVED_FROM_PYTHON = frozenset(
-    """aifc asynchat asyncore audioop cgi cgitb chunk crypt distutils imghdr imp lib2to3 mailcap nntplib pipes smtpd
-    sndhdr sunau telnetlib uu xdrlib""".split()
-)
-_ONLY_IN_PYTHON_2 = frozenset(
-    """__builtin__ BaseHTTPServer commands ConfigParser Cookie cookielib copy_reg cPickle cStringIO exceptions
-    HTMLParser httplib Queue SocketServer StringIO thread Tkinter urllib2 urlparse UserDict xmlrpclib""".split()
-)
 _RECENT_FILES = 3
 _SIGNALS_OF_BAD_CODE = (signal.SIGSEGV, signal.SIGILL, signal.SIGBUS)
 # A path in a message, such as that of a library that the dynamic loader refused.
@@ -79,6 +65,7 @@ class Blamer:
             or self._known_cause(attempt)
             or self._unset_variable(attempt)
             or self._missing_module(attempt)
+            or self._stale_extension(attempt)
             or self._missing_name(attempt)
             or self._unexplained(attempt)
         )
@@ -102,7 +89,7 @@ class Blamer:
         return Blame(
             rule=IMPORT_SHADOWED,
             explanation=f"Python takes the plain folder {folder} for the package, and finds nothing in it.",
-            fix=Fix.say(f"start the job from another folder, or rename {folder}"),
+            fix=Fix.say(f"rename {folder}, or start the job from another folder if it is in the working folder"),
             names=(folder,),
             is_proof=True,
         )
@@ -216,22 +203,22 @@ class Blamer:
             return Blame(rule=MODULE_NOT_FOUND, explanation=explanation, fix=fix, names=(pypi_name(root.module),))
         # A package that misses one module often tries a substitute, and the error then names only that one.
         tried = [error.module for error in reversed(attempt.errors) if error.is_a("ModuleNotFoundError")]
-        name = next((name for name in tried if name.partition(".")[0] in _REMOVED_FROM_PYTHON), root.module)
+        name = next((name for name in tried if name.partition(".")[0] in REMOVED_FROM_PYTHON), root.module)
         top, user = name.partition(".")[0], self._raiser(attempt)
         if self._installed.provider_of(name):
             return None
         users = (user,) if user else ()
-        if self._installed.is_standard(name) and top not in _REMOVED_FROM_PYTHON:
+        if self._installed.is_standard(name) and top not in REMOVED_FROM_PYTHON:
             if user and name != top:
                 return None
             explanation = f"{name} is missing from this {self._installed.python}: it was deleted, or was never built."
             fix = Fix.say("reinstall that Python, or use one from conda or uv")
             return Blame(rule=MODULE_NOT_FOUND, explanation=explanation, fix=fix, names=("python",))
         who = user.label if user else "It"
-        if top in _REMOVED_FROM_PYTHON:
+        if top in REMOVED_FROM_PYTHON:
             explanation = f"{who} imports {name}, which {self._installed.python} no longer has."
             fix = self._upgrade(*users).otherwise(Fix.say("use an older Python"))
-        elif top in _ONLY_IN_PYTHON_2:
+        elif top in ONLY_IN_PYTHON_2:
             explanation = f"{who} imports {name}, which only Python 2 has."
             fix = Fix.say("uninstall it, and install its successor for Python 3, which may have another name")
         else:
@@ -243,16 +230,33 @@ class Blamer:
                 fix = (
                     Fix.say("if that module is new in the project, install it again") + self._reinstall(user)
                 ).otherwise(fix)
-        if (requirement := _REQUIREMENT_FOR_MODULE.get(top)) and not (user and user.key.name == "setuptools"):
+        if (requirement := REQUIREMENT_FOR_MODULE.get(top)) and not (user and user.key.name == "setuptools"):
             explanation += f" It comes with {requirement}."
             fix = self._fixes.pip("install", requirement)
         names = (pypi_name(top),)
         return Blame(rule=MODULE_NOT_FOUND, explanation=explanation, fix=fix, packages=users, names=names)
 
+    def _stale_extension(self, attempt: Attempt) -> Blame | None:
+        """Blame an editable install whose source uses a name that its own compiled module does not have."""
+        root, package = attempt.root, attempt.module.package
+        if not root or not package or not package.editable or self._installed.provider_of(root.module) != package:
+            return None
+        if not root.module_file.endswith(".so") or not root.is_a("ImportError", "AttributeError"):
+            return None
+        return Blame(
+            rule=EDITABLE_OUTDATED,
+            explanation=f"{root.module_file} was compiled from other source than the editable install now has.",
+            fix=self._reinstall(package),
+            packages=(package,),
+            is_proof=True,
+        )
+
     def _missing_name(self, attempt: Attempt) -> Blame | None:
         """Blame a package that uses a module, a name or an argument that another package does not have."""
         root = attempt.root
-        if not root or not root.is_a("ImportError", "AttributeError", "TypeError") or ".so" in root.message:
+        if not root or not root.is_a("ImportError", "AttributeError", "TypeError"):
+            return None
+        if ".so" in root.message and not root.message.startswith("cannot import name"):
             return None
         if root.is_a("TypeError"):
             modules = root.modules_used if "argument" in root.message else ()
@@ -292,11 +296,14 @@ class Blamer:
         raiser = self._raiser(attempt) or attempt.module.package
         explanation = self._name_others(attempt, packages)
         is_about_a_name = bool(attempt.root and attempt.root.is_a("AttributeError", "TypeError"))
-        required = sorted(self._installed.needs(raiser).required) if raiser and len(packages) < 2 else []
+        required = sorted(self._installed.needs(raiser).required) if raiser else []
         if is_about_a_name and (labels := [found.label for found in map(self._installed.named, required) if found]):
             explanation += f" It may have been written for other releases of what it requires: {first_few(labels, 5)}."
         if attempt.death and attempt.death.hung:
             fix = Fix.say("see what that line waits for; on a slow file system, allow more time with --timeout")
+        elif attempt.death and attempt.death.status == -signal.SIGILL:
+            explanation += " It was compiled for a CPU with instructions that this one lacks."
+            fix = Fix.say("build it again on the oldest kind of node, with pip's --no-cache-dir and no -march=native")
         elif raiser and raiser.editable:
             fix = Fix.say(f"correct the source of {raiser.name}, which is an editable install")
             fix = fix.otherwise(Fix.say("if its build is out of date, install it again") + self._reinstall(raiser))
@@ -312,7 +319,7 @@ class Blamer:
             fix=fix,
             packages=packages,
             # With no better clue, a fault that a static check found in one of its requirements is the likely cause.
-            names=tuple(required) if raiser else ("python",),
+            names=tuple(required if len(packages) < 2 else ()) if raiser else ("python",),
             is_proof=bool(attempt.death and -attempt.death.status in _SIGNALS_OF_BAD_CODE),
         )
 

@@ -186,7 +186,8 @@ class _ImportTest:
         accidents = Counter(
             attempt.signature
             for attempt in unclear
-            if attempt.root and not attempt.root.is_deliberate and ".so" not in attempt.root.message
+            if attempt.root and not attempt.root.is_deliberate
+            if ".so" not in attempt.root.message or "undefined symbol" in attempt.root.message
         )
         cured = self._trials.working_in_bare_shell([attempt.module for attempt in unclear])
         return [

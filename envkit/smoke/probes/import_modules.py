@@ -105,7 +105,13 @@ def refuse_empty_namespace(name: str, own_folders: list[str]) -> None:
     """Raise an error if a plain folder of this name, such as a clone of the project, has taken the package's place."""
     spec = import_errors.attributes_of(sys.modules.get(name)).get("__spec__")
     folders = list(getattr(spec, "submodule_search_locations", None) or ())
-    if folders and getattr(spec, "origin", None) is None and not folders[0].startswith(tuple(own_folders)):
+    if not folders or getattr(spec, "origin", None) is not None:
+        return
+    # A folder that an uninstall left behind holds only hidden files, such as those of NFS, and bytecode.
+    is_leftover = os.path.isdir(folders[0]) and all(
+        entry.startswith((".", "__pycache__")) for entry in os.listdir(folders[0])
+    )
+    if (is_leftover and len(folders) == 1) or not folders[0].startswith(tuple(own_folders)):
         del sys.modules[name]
         raise EmptyNamespace(f"{name} is empty", name=name, path=os.path.abspath(folders[0]))
 

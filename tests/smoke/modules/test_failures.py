@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.fakes import CopiedPython, Records, make_venv
+from tests.fakes import CopiedPython, Records, compile_library, make_venv
 from tests.support import clean_variables, envkit_command, envkit_json, write
 
 FILES = {
@@ -383,3 +383,22 @@ def test_a_copy_of_python_is_blamed_only_once_its_original_has_changed(tmp_path)
     assert "calendar" in messages() and "is a copy that venv made" not in messages()
     write(base.python, base.python.read_bytes() + b"newer", 0o755)
     assert "is a copy that venv made" in messages()
+
+
+def test_a_folder_that_an_uninstall_left_behind_hides_an_editable_install(env, tmp_path):
+    write(tmp_path / "project/tool/__init__.py", "")
+    finder = "import sys, importlib.machinery as m\nclass F:\n    def find_spec(name, *_):\n"
+    finder += f"        return m.PathFinder.find_spec(name, ['{tmp_path}/project'])\nsys.meta_path.append(F)"
+    origin = {"url": f"file://{tmp_path}/project", "dir_info": {"editable": True}}
+    env.pip("tool", "1", files={"tool_finder.py": finder, "tool.pth": "import tool_finder\n"}, origin=origin)
+    assert env.imports().problems == []
+    write(env.site / "tool/.nfs0001", "")
+    assert env.imports().problems == [("import-shadowed", "tool")]
+
+
+@pytest.mark.parametrize(("modules", "problems"), [(2, []), (3, ["gui"])])
+def test_one_undefined_symbol_in_several_modules_is_no_optional_part(env, modules, problems):
+    library = compile_library(env.prefix / "core.so", "int gone(); int start() { return gone(); }")
+    parts = {f"gui/part{number}.py": "import gui._core" for number in range(modules)}
+    env.pip("gui", "1", files={"gui/__init__.py": "", "gui/_core.so": library.read_bytes(), **parts})
+    assert [subject for _, subject in env.imports().problems] == problems
