@@ -68,8 +68,15 @@ def is_inside(path: str | Path, folder: str | Path) -> bool:
     return f"{path}/".startswith(f"{str(folder).rstrip('/')}/")
 
 
+def refuse_device(path: Path) -> None:
+    """Raise an error for an output such as /dev/stdout. Run as root, renaming a file onto it would replace it."""
+    if os.path.abspath(path.parent) in ("/dev", "/dev/fd"):
+        raise InputError(path, "is a device, and not a file that can be replaced")
+
+
 def write_atomically(path: Path, text: str) -> None:
     """Write a file so that a reader sees either the old text or the new text, and never a part."""
+    refuse_device(path)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

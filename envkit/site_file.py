@@ -21,7 +21,9 @@ FabricKind = Literal["infiniband", "roce", "slingshot", "efa", "ethernet"]
 _Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x1f]*\Z")]
 _Word = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x20-][^\x00-\x20]*\Z")]
 _VariableName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]*\Z")]
+_SCRATCH = r"\A(?=[/$])(?:[^\x00-\x1f$]|\$[A-Za-z_]|\$\{\w+\})+\Z"
 _MEANING_OF_PATTERN = {
+    _SCRATCH: "an absolute path, in which a variable is written as $NAME or ${NAME}",
     r"\A[^\x00-\x1f]*\Z": "one line of text",
     r"\A[^\x00-\x20-][^\x00-\x20]*\Z": "one word that does not start with a dash",
     r"\A[A-Za-z_][A-Za-z0-9_]*\Z": "the name of a variable",
@@ -63,7 +65,7 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     # Folders to put first on LD_LIBRARY_PATH.
     library_paths: tuple[_Text, ...] = ()
     # A folder on each node's own disk. It may use variables, as in /local/$SLURM_JOB_ID.
-    scratch: _Text | None = None
+    scratch: Annotated[str, msgspec.Meta(pattern=_SCRATCH)] | None = None
     variables: dict[_VariableName, _Text | int] = {}
     jobs: Jobs = Jobs()
     container: Container = Container()
@@ -129,6 +131,10 @@ def _unknown_keys(document: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield each key that envkit does not know, with a sentence about it."""
     tables: dict[str, type[msgspec.Struct]] = {"": Site, **{f"{name}.": shape for name, shape in _TABLES.items()}}
     known = [f"{table}{key}" for table, shape in tables.items() for key in shape.__struct_fields__]
+    variables = document.get("variables")
+    for key in variables if isinstance(variables, dict) else ():
+        if key in Site.__struct_fields__:
+            yield key, f"{key} stands under [variables], and must stand above the first [table]"
     for table, shape in tables.items():
         values = document.get(table.rstrip(".")) if table else document
         for key in values if isinstance(values, dict) else ():

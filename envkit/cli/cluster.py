@@ -40,8 +40,7 @@ def cluster(
     mpi: Annotated[
         str | None,
         Option(
-            envvar="SLURM_MPI_TYPE",
-            help="The value that the job gives to srun --mpi. Default: the one that fits the environment's MPI.",
+            help="The value that the job gives to srun --mpi. Default: SLURM_MPI_TYPE, or the one that fits the MPI.",
         ),
     ] = None,
     quick: Annotated[

@@ -2,7 +2,7 @@
 
 from envkit.cluster.nodes import abbreviate
 from envkit.cluster.quick import CHECK_NOT_REACHED
-from envkit.cluster.session import Session, check_report, skipped_report
+from envkit.cluster.session import Session, check_report, not_reached_report, skipped_report
 from envkit.rules import Family, Fix, Report, Rule
 from envkit.rules.model import not_reached
 from envkit.wording import counted
@@ -29,6 +29,8 @@ def check_gpus(session: Session) -> Report:
         message += f"but the driver there shows {first.visible_gpus}."
         return check_report("gpus", [session.blame(short, GPU_MISSING, message, Fix.say("tell the administrators"))])
     reached = sum(facts[node].granted_gpus for node in nodes)
+    if session.launcher.has_other_parts:
+        return not_reached_report(["gpus"], "those of the job's other parts")
     if reached >= total:
         by_count: dict[int, list[str]] = {}
         for node in nodes:

@@ -45,6 +45,8 @@ class AgentLauncher:
     in_image: bool = False
     # The number of GPUs that the job has on each node, if a scheduler says so.
     gpus: Mapping[str, int] | None = None
+    # The job is a heterogeneous one, and only its first part can be reached.
+    has_other_parts: bool = False
 
     @classmethod
     def choose(
@@ -72,6 +74,7 @@ class AgentLauncher:
             mpirun=mpirun,
             in_image=bool(image),
             gpus=gpus_of_job(job_id) if job_id and kind == "srun" else None,
+            has_other_parts=kind == "srun" and os.environ.get("SLURM_HET_SIZE", "1") != "1",
         )
 
     def batches(self, nodes: Sequence[str]) -> list[Sequence[str]]:

@@ -27,6 +27,7 @@ NODE_CANNOT_RUN = Rule(
 
 # What shells, srun and mpirun print when the program to start does not exist.
 _PROGRAM_NOT_FOUND = re.compile(r"No such file|not found|unable to (launch|find)")
+_WAITS_FOR_RESOURCES = "step creation temporarily disabled"
 
 
 class LossCause(Enum):
@@ -111,10 +112,13 @@ def _finding(loss: Loss, nodes: list[str], program: str) -> Finding:
 def _as_warning(finding: Finding, loss: Loss) -> Finding:
     if NODE_CANNOT_RUN.raised(finding):
         return replace(finding, severity="warning")
+    fix = ALLOW_MORE_TIME if loss.cause in (LossCause.TIMED_OUT, LossCause.SILENT) else None
+    if _WAITS_FOR_RESOURCES in " ".join(loss.last_lines):
+        fix = Fix.say("run the check before the job's own steps: one of them holds the GPUs")
     return CHECK_NOT_REACHED.finding(
         subject=finding.subject,
         message=f"{finding.message} That does not show that the job would fail there.",
-        fix=ALLOW_MORE_TIME if loss.cause in (LossCause.TIMED_OUT, LossCause.SILENT) else None,
+        fix=fix,
         evidence=finding.evidence,
         nodes=finding.nodes,
     )

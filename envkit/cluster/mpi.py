@@ -1,5 +1,6 @@
 """The check `mpi.world`: MPI ranks on different nodes must form one world."""
 
+import os
 from dataclasses import replace
 
 from envkit import process
@@ -20,7 +21,7 @@ def check_mpi_world(session: Session) -> Report:
     options, launcher, nodes = session.options, session.launcher, session.fleet.alive
     first = session.facts[nodes[0]]
     fitting_pmi = (first.uses_site_mpi and options.site.mpi.srun) or _PMI_OF_FAMILY.get(first.mpi_family or "")
-    pmi = options.pmi or fitting_pmi or "pmix"
+    pmi = options.pmi or os.environ.get("SLURM_MPI_TYPE") or fitting_pmi or "pmix"
     arguments = ["node", NAME_FROM_SLURM, f"--mpi-world={len(nodes)}"]
     if options.prefix:
         arguments.append(f"--prefix={options.prefix}")

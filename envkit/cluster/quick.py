@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from envkit.errors import EnvkitError
 from envkit.rules import Check, Family, Finding, Fix, Report, Rule
+from envkit.rules.model import status_of
 from envkit.rules.registry import rule_of
 from envkit.rules.shared import PACKAGE_MISSING
 from envkit.wording import first_few
@@ -26,8 +27,12 @@ _CHECKS_SHOWN = 6
 
 def soften_static(report: Report) -> Report:
     """Return one node's static report with warnings in place of errors. The probes show which of them stop a job."""
-    findings = (finding if _is_proof(finding) else as_warning(finding) for finding in report.findings)
-    return replace(report, findings=tuple(findings))
+    findings = tuple(finding if _is_proof(finding) else as_warning(finding) for finding in report.findings)
+    if status_of(findings) == "failed":
+        return replace(report, findings=findings)
+    # A check that has only warnings has passed, as it has in every other report.
+    checks = (replace(check, status="passed") if check.status == "failed" else check for check in report.checks)
+    return replace(report, checks=tuple(checks), findings=findings)
 
 
 def _is_proof(finding: Finding) -> bool:

@@ -14,7 +14,7 @@ from envkit.cluster.launchers import AgentLauncher
 from envkit.cluster.losses import is_proof, loss_findings
 from envkit.cluster.mpi import check_mpi_world
 from envkit.cluster.nodes import abbreviate
-from envkit.cluster.quick import out_of_time
+from envkit.cluster.quick import CHECK_NOT_REACHED, out_of_time
 from envkit.cluster.reachability import check_address, check_interface, check_port
 from envkit.cluster.session import ClusterOptions, Session, not_reached_report, skipped_report
 from envkit.environment.target import choose_target
@@ -115,6 +115,8 @@ def _nodes_report(session: Session, comparison: Comparison) -> Report:
         check = Check(name="nodes", status="failed", detail=f"{abbreviate(proven)} of {abbreviate(options.nodes)}")
     elif unproven and not comparison.has_error:
         check = not_reached("nodes", f"{abbreviate(unproven)} of {abbreviate(options.nodes)}")
+    elif launcher.has_other_parts and not comparison.has_error:
+        check = not_reached("nodes", "the other parts of this heterogeneous job")
     else:
         equality = f"in {comparison.group_count} groups" if comparison.group_count > 1 else "all equal"
         detail = f"{abbreviate(fleet.alive)} through {launcher.kind}, {equality}"
@@ -122,6 +124,9 @@ def _nodes_report(session: Session, comparison: Comparison) -> Report:
     program = launcher.envkit_command[0]
     findings = loss_findings(proven, options.nodes, program)
     findings += loss_findings(unproven, options.nodes, program, as_warnings=True)
+    if launcher.has_other_parts:
+        message = f"This job is heterogeneous, and only its first part, on {abbreviate(options.nodes)}, was checked."
+        findings.append(CHECK_NOT_REACHED.finding(subject="nodes", message=message))
     target = str(options.image or options.prefix)
     return Report(command="cluster", target=target, checks=(check,), findings=tuple(findings))
 

@@ -51,8 +51,9 @@ def cluster(
     if image and name:
         raise EnvkitError("--name cannot be used with --image: use --prefix to name an environment inside the image")
     node_names = choose_nodes(nodes, Path(hostfile) if hostfile else None)
-    # An image holds its own lock, so the files in the current folder do not apply to it.
-    lock_paths = () if image and not (locks or stack) else _checked_locks(locks, stack)
+    # An image holds its own lock, so the files in the current folder do not apply to it. Nor do they in a job's quick
+    # check: a project's requirements.txt says little about what the job needs in order to run.
+    lock_paths = () if (image or quick) and not (locks or stack) else _checked_locks(locks, stack)
     selection = Selection.parse(only, skip, CLUSTER_CHECKS)
     if not image:
         prefix = choose_target(prefix, name).prefix

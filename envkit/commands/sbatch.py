@@ -11,7 +11,7 @@ from pathlib import Path
 from envkit.commands.console import Console
 from envkit.environment.target import choose_target
 from envkit.errors import EnvkitError, InputError
-from envkit.files import read_head, write_atomically
+from envkit.files import read_head, refuse_device, write_atomically
 from envkit.jobs.launchers.names import Launcher
 from envkit.jobs.writing import Job, lacking, write_script
 from envkit.schedulers.slurm.scripts import Slurm
@@ -58,6 +58,9 @@ def sbatch(
     if warning := lacking(job):
         console.progress(f"warning: {warning}")
     if output:
+        refuse_device(output)
+        if output.is_symlink():
+            output = Path(os.path.realpath(output))
         if output.is_file() and output.stat().st_size and read_head(output, 2**20) != os.fsencode(script):
             console.progress(f"the earlier {output} is now {_keep_copy(output)}")
         write_atomically(output, script)

@@ -110,6 +110,11 @@ def test_a_setting_that_means_tcp(machine, kind, variables, subjects):
     assert machine.doctor(**variables).problems == [("nccl-tcp-fallback", subject) for subject in subjects]
 
 
+def test_nccls_own_infiniband_code_cannot_drive_slingshot(machine):
+    machine.plugin()
+    assert machine.doctor(NCCL_NET="IB").problems == [(PLUGIN_FAILED, "NCCL_NET")]
+
+
 def test_infiniband_needs_a_libibverbs_that_loads(machine):
     write(machine.site_file, '[fabric]\nkind = "infiniband"')
     for name in ("libibverbs.so", "libibverbs.so.1"):

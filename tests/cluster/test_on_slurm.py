@@ -245,6 +245,21 @@ if 'RANK' in os.environ:
     assert len({step for *_, step in ranks}) == 1
 
 
+def test_a_hand_written_gate_ignores_the_folders_files_and_a_sites_default_for_mpi(slurm, cpu_stack, tmp_path):
+    write(tmp_path / "requirements.txt", "-r absent.txt\n")
+    gate = shlex.join(envkit_command("cluster", "--quick", "-p", cpu_stack, "--only", "packages,mpi.world"))
+    script = write(tmp_path / "job.sh", f"#!/bin/bash\n#SBATCH --nodes=2\nSLURM_MPI_TYPE=none {gate}\n")
+    status, log = slurm.sbatch(script)
+    assert status == 0 and "warning  mpi-slurm-pmi" in log, log
+
+
+def test_the_other_parts_of_a_heterogeneous_job_are_not_reached(slurm, cpu_stack, tmp_path):
+    part = "#SBATCH --nodes=1 --gpus-per-node=3\n"
+    gate = shlex.join(envkit_command("cluster", "--quick", "-p", cpu_stack, "--only", "gpus"))
+    status, log = slurm.sbatch(write(tmp_path / "job.sh", f"#!/bin/bash\n{part}#SBATCH hetjob\n{part}{gate}\n"))
+    assert status == 0 and "only its first part" in log and "NOT CHECKED" in log, log
+
+
 def test_a_gpu_that_the_driver_does_not_show(slurm, cpu_stack, tmp_path):
     # The stand-in driver always shows two GPUs.
     compile_library(tmp_path / "libcuda.so.1", (ROOT / "tests/stand_in_driver.c").read_text())

@@ -2,10 +2,13 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
 from envkit.api import lint
+from envkit.errors import EnvkitError
+from envkit.files import refuse_device
 from tests.fakes import make_venv
 from tests.support import ROOT, envkit, succeed, write
 
@@ -175,6 +178,10 @@ ONE_TASK = "--ntasks-per-node=1"
     ("--gpus-per-node=4 --launcher srun",
      "--nodes=1 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=4 --mem=128G"),
     ("--gres=gpu:4 --ntasks-per-node=4 -c3", f"--nodes=1 {ONE_TASK} --gres=gpu:4 --cpus-per-task=12 --mem=128G"),
+    ("--gpus=8 --gres=gpu:4", f"--nodes=2 {ONE_TASK} --gres=gpu:4 --cpus-per-task=16 --mem=128G"),
+    ("-G a:8 -N2 --ntasks-per-node=4", f"--nodes=2 {ONE_TASK} --gpus-per-node=a:4 --cpus-per-task=16 --mem=128G"),
+    ("--gres=gpu:4 -n8 --ntasks-per-node=4", f"--nodes=2 {ONE_TASK} --gres=gpu:4 --cpus-per-task=16 --mem=128G"),
+    ("-w m,n[1-2,7]", f"--nodes=4 {ONE_TASK} --gpus-per-node=1 --cpus-per-task=4 --mem=32G -w m,n[1-2,7]"),
     ("-G a100:6", "-G a100:6 --cpus-per-gpu=4 --mem-per-gpu=32G"),
     ("-N2 -n8 --gpus-per-task=a100:1 -c8", f"-N2 {ONE_TASK} --gpus-per-node=a100:4 --cpus-per-task=32 --mem=128G"),
     ("-n5 --gpus-per-task=1 -c8", "--gpus=5 --cpus-per-gpu=8 --mem-per-gpu=32G"),
@@ -183,7 +190,18 @@ def test_the_options_are_taken_as_sbatch_spells_them(options, written):
     assert directives(*options.split()) == written
 
 
-@pytest.mark.parametrize("options", ["--gres=gpu:a100:many", "--gpus-per-node=", "-N0", "-N4 --gpus=2", "--module=-x"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--gres=gpu:a100:many",
+        "--gpus-per-node=",
+        "-N0",
+        "-N4 --gpus=2",
+        "--module=-x",
+        "--gpu-bind=single:1",
+        "-G6 --gres=gpu:4",
+    ],
+)
 def test_a_value_that_cannot_work_is_refused(options):
     run = envkit("sbatch", "--prefix", "/env", *options.split(), "--", "a.py")
     assert (run.status, run.out) == (2, "")
@@ -194,6 +212,27 @@ def test_the_sites_options_are_defaults(tmp_path):
     site = write(tmp_path / "site.toml", text)
     written = directives("--partition=debug", "--mem=5G", ENVKIT_SITE=site)
     assert written.endswith("--cpus-per-task=7 --mem=5G --account=a --partition=debug")
+
+
+@pytest.mark.parametrize(
+    ("site", "own", "line"),
+    [
+        ("nvme:9", "gpu:4", "nvme:9,gpu:4"),
+        ("gpu:4", "nvme:9", "gpu:4,nvme:9"),
+        ("gpu:1,nvme:9", "gpu:4", "nvme:9,gpu:4"),
+    ],
+)
+def test_the_sites_resources_and_the_users_share_one_gres_line(tmp_path, site, own, line):
+    site_file = write(tmp_path / "site.toml", f'jobs.options = ["#SBATCH --gres={site}"]')
+    assert re.findall(r"--gres=(\S+)", directives(f"--gres={own}", ENVKIT_SITE=site_file)) == [line]
+
+
+def test_the_script_is_written_through_a_link_and_never_onto_a_device(tmp_path):
+    (tmp_path / "link").symlink_to(write(tmp_path / "real", "mine"))
+    assert envkit("sbatch", "--prefix", tmp_path, "-o", tmp_path / "link", "--", "a.py").status == 0
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "real.bak").read_text() == "mine"
+    with pytest.raises(EnvkitError, match="is a device"):
+        refuse_device(Path("/dev/stdout"))
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "docs/sites").iterdir()), ids=lambda path: path.name)

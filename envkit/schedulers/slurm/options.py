@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from envkit.errors import EnvkitError
 
@@ -19,6 +19,8 @@ _LONG_NAMES = {
     "-p": "--partition",
     "-q": "--qos",
     "-t": "--time",
+    "-w": "--nodelist",
+    "-F": "--nodefile",
     "--tasks-per-node": "--ntasks-per-node",
 }
 GPU_OPTIONS = ("--gpus-per-node", "--gres", "--gpus-per-task", "--gpus")
@@ -36,6 +38,8 @@ class Option:
     value: str
     # The option as it was typed, quoted for an #SBATCH line.
     text: str
+    # The option comes from the site file, and the user did not type it.
+    is_default: bool = False
 
     @classmethod
     def of(cls, name: str, value: object) -> "Option":
@@ -69,6 +73,8 @@ class Option:
         """A name that is equal for options that exclude each other, such as --mem and --mem-per-gpu."""
         if self.gpus:
             return GPU_OPTIONS[0]
+        if self.name == "--gres":
+            return f"--gres={self.value.partition(':')[0]}"
         return next((group[0] for group in (CPU_OPTIONS, MEMORY_OPTIONS) if self.name in group), self.name)
 
 
@@ -95,8 +101,27 @@ def parse_options(words: Sequence[str]) -> list[Option]:
 
 def with_defaults(options: Sequence[Option], defaults: Sequence[Option]) -> list[Option]:
     """Return the options, after those of the defaults that they do not replace."""
-    replaced = {option.setting for option in options}
-    return [*(default for default in defaults if default.setting not in replaced), *options]
+    replaced = {part.setting for option in options for part in _parts_of(option)}
+    parts = (part for default in defaults for part in _parts_of(default))
+    return _with_one_gres([*(replace(p, is_default=True) for p in parts if p.setting not in replaced), *options])
+
+
+def _parts_of(option: Option) -> list[Option]:
+    """Return --gres as one option for each resource, and any other option as it is."""
+    if option.name != "--gres" or "," not in option.value:
+        return [option]
+    return [Option.of("--gres", item) for item in option.value.split(",")]
+
+
+def _with_one_gres(options: list[Option]) -> list[Option]:
+    """Join all --gres options, because sbatch reads only the last. For each resource, the last count stands."""
+    gres = [option for option in options if option.name == "--gres"]
+    if len(gres) < 2:
+        return options
+    items = (item for option in gres for item in option.value.split(",") if item.lower() != "none")
+    by_resource = {re.sub(r":\d+\w?$", "", item): item for item in items}
+    joined = [Option.of("--gres", ",".join(by_resource.values()))] if by_resource else []
+    return [*(option for option in options if option not in gres), *joined]
 
 
 def _quoted(value: str) -> str:

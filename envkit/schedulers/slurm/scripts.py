@@ -1,5 +1,6 @@
 """The parts of a job script that are Slurm's: its #SBATCH lines, and the srun that starts its tasks."""
 
+import math
 import re
 import shlex
 from collections.abc import Sequence
@@ -11,7 +12,14 @@ from envkit.schedulers.slurm.options import CPU_OPTIONS, MEMORY_OPTIONS, Option,
 from envkit.site_file import Jobs
 
 _TASK_OPTIONS = ("--ntasks", "--ntasks-per-node", "--ntasks-per-gpu")
-_REFUSED_OPTIONS = ("--wrap", "--ntasks-per-socket", "--ntasks-per-core", "--gpus-per-socket", "--tres-per-task")
+_REFUSED_OPTIONS = (
+    "--wrap",
+    "--ntasks-per-socket",
+    "--ntasks-per-core",
+    "--gpus-per-socket",
+    "--tres-per-task",
+    "--gpu-bind",
+)
 _HOSTNAMES = 'scontrol show hostnames "$SLURM_JOB_NODELIST"'
 # Only a step knows how many GPUs each node has given the job.
 _SURVEY = (
@@ -32,11 +40,13 @@ class Slurm(Scheduler):
     )
 
     def plan(self, options: Sequence[str], layout: TaskLayout, defaults: Jobs) -> JobPlan:
-        site_options = parse_options([word for text in defaults.options for word in _words_of_default(text)])
+        site_options = [option for text in defaults.options for option in _read_default(text)]
         request = _Request(with_defaults(parse_options(options), site_options))
         if refused := request.find(*_REFUSED_OPTIONS):
             raise _contradiction(refused)
-        request = request.with_gpus_by_node_or_job().with_tasks(layout).with_cpus_and_memory(layout, defaults)
+        request = (
+            request.with_gpus_by_node_or_job().with_nodes().with_tasks(layout).with_cpus_and_memory(layout, defaults)
+        )
         per_node, total = request.gpus_per_node, request.total_gpus
         # Without this, sbatch --export=NONE would also keep the script's own variables from its steps.
         preparation = ["export SLURM_EXPORT_ENV=ALL"]
@@ -64,17 +74,32 @@ class Slurm(Scheduler):
         )
 
 
-def _words_of_default(text: str) -> list[str]:
+def _read_default(text: str) -> list[Option]:
     try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise EnvkitError(f"the site file has {text!r} in jobs.options, which cannot be read: {error}") from None
+        return parse_options(shlex.split(text.removeprefix("#SBATCH")))
+    except (ValueError, EnvkitError):
+        raise EnvkitError(f"the site file has {text!r} in jobs.options, which is not an option of sbatch") from None
+
+
+def _count_nodes(option: Option) -> int:
+    # Count the ranges without expanding them.
+    counts = [
+        math.prod(sum(map(_length_of_range, group.split(","))) for group in re.findall(r"\[([^\]]*)\]", item))
+        for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", option.value)
+    ]
+    return max(sum(counts), 1)
+
+
+def _length_of_range(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,9})-(\d{1,9})", text)
+    return int(found[2]) - int(found[1]) + 1 if found else 1
 
 
 def _contradiction(option: Option) -> EnvkitError:
+    where = ", from jobs.options in the site file," if option.is_default else ""
     return EnvkitError(
-        f"{option.text} would contradict the lines that envkit writes, which start one rank for each GPU. "
-        "Leave it out, and ask for GPUs with --gpus-per-node, --gres or --gpus"
+        f"{option.text}{where} would contradict the lines that envkit writes, which start one rank for each GPU and "
+        "show it all the GPUs of its node. Leave that option out"
     )
 
 
@@ -126,11 +151,32 @@ class _Request:
             request = self._without_gpus_per_task(per_task)
         elif not self.find("--gpus-per-node", "--gres", "--gpus"):
             request = self.changed(Option.of("--gpus-per-node", 1))
-        if not request.find("--nodes") and not request.total_gpus:
-            request = request.changed(Option.of("--nodes", 1))
-        if request.total_gpus and request.total_gpus < (request.nodes or 1):
-            raise EnvkitError(f"--gpus counts the whole job's GPUs, and {request.nodes} nodes need at least one each")
         return replace(request, options=[option for option in request.options if option.gpu_count or not option.gpus])
+
+    def with_nodes(self) -> "_Request":
+        """Return the request with its number of nodes, and with GPUs by node alone, where the options imply them."""
+        total, per_node = self.find("--gpus"), self.find("--gpus-per-node", "--gres")
+        tasks, tasks_per_node = self.find("--ntasks"), self.find("--ntasks-per-node")
+        if total and not per_node and tasks_per_node and tasks_per_node.number > 1 and len(total.gpus) == 1:
+            kind = total.gpus[0][0]
+            per_node = Option.of(
+                "--gpus-per-node", f"{kind}:{tasks_per_node.number}" if kind else tasks_per_node.number
+            )
+            return self.changed(per_node).with_nodes()
+        if total and per_node:
+            nodes, rest = divmod(total.gpu_count, per_node.gpu_count)
+            if rest or self.nodes not in (None, nodes):
+                raise EnvkitError(f"{total.text} is not the number of nodes times {per_node.gpu_count} GPUs on each")
+            return self.changed(Option.of("--nodes", nodes), without=("--gpus", "--nodes"))
+        if total and total.gpu_count < (self.nodes or 1):
+            raise EnvkitError(f"--gpus counts the whole job's GPUs, and {self.nodes} nodes need at least one each")
+        if total or self.find("--nodes", "--nodefile"):
+            return self
+        if listed := self.find("--nodelist"):
+            # With a slash, the value names a file, which Slurm counts.
+            return self if "/" in listed.value else self.changed(Option.of("--nodes", _count_nodes(listed)))
+        nodes = math.ceil(tasks.number / tasks_per_node.number) if tasks and tasks_per_node else 1
+        return self.changed(Option.of("--nodes", nodes))
 
     def _without_gpus_per_task(self, per_task: Option) -> "_Request":
         tasks_per_node, tasks = self.find("--ntasks-per-node"), self.find("--ntasks")
@@ -145,11 +191,11 @@ class _Request:
         value = ",".join(f"{kind}:{count * factor}" if kind else str(count * factor) for kind, count in per_task.gpus)
         added = [Option.of(name, value)] if name else []
         if tasks and tasks_per_node and not self.find("--nodes"):
-            added.append(Option.of("--nodes", -(-tasks.number // tasks_per_node.number)))
+            added.append(Option.of("--nodes", math.ceil(tasks.number / tasks_per_node.number)))
         removed = ["--gpus-per-task", *_TASK_OPTIONS]
         if cpus := self.find("--cpus-per-task"):
             removed.append(cpus.name)
-            added.append(Option.of("--cpus-per-gpu", -(-cpus.number // max(per_task.gpu_count, 1))))
+            added.append(Option.of("--cpus-per-gpu", math.ceil(cpus.number / max(per_task.gpu_count, 1))))
         return self.changed(*added, without=removed)
 
     def with_tasks(self, layout: TaskLayout) -> "_Request":

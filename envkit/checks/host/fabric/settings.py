@@ -6,7 +6,7 @@ from envkit.checks.discovery import Context, static_rule
 from envkit.environment.loader import trace
 from envkit.files import list_folder
 from envkit.rules import Finding, Fix
-from envkit.rules.shared import NCCL_TCP_FALLBACK
+from envkit.rules.shared import NCCL_PLUGIN_FAILED, NCCL_TCP_FALLBACK
 
 _VERBS_LIBRARIES = ("libibverbs.so", "libibverbs.so.1")
 
@@ -26,6 +26,13 @@ def check_tcp_settings(context: Context) -> Iterator[Finding]:
                 message=f"{name}={facts.nccl_settings[name]} makes NCCL use TCP between nodes, and not {fabric.value}.",
                 fix=Fix.unset(name) if is_in_shell else Fix.say(f"remove {name} from ~/.nccl.conf or /etc/nccl.conf"),
             )
+    if fabric.needs_plugin and facts.nccl_settings.get("NCCL_NET", "").lower() == "ib":
+        yield NCCL_PLUGIN_FAILED.finding(
+            subject="NCCL_NET",
+            message=f"NCCL_NET=IB asks for NCCL's own InfiniBand code, which cannot drive {fabric.value}. "
+            "NCCL would refuse to start.",
+            fix=Fix.unset("NCCL_NET"),
+        )
 
 
 @static_rule(order=20)
