@@ -123,7 +123,7 @@ def _run(arguments: list[str]) -> None:
         # Python has no class of its own for a thread that the system refuses.
         if isinstance(error, RuntimeError) and "thread" not in str(error):
             raise
-        complain("ran out of memory or threads. Raise ulimit -v and ulimit -u, or run this on a compute node")
+        complain("ran out of memory or threads. Raise ulimit -v and ulimit -u, or lower a huge ulimit -s")
         sys.exit(2)
     finally:
         # Freezing all objects saves the time of the garbage collection that Python runs at exit.

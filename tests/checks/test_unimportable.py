@@ -225,6 +225,15 @@ def test_an_editable_install_by_setuptools_itself(venv, tmp_path):
     assert finding["rule"] == "editable-outdated"
 
 
+@pytest.mark.slow
+def test_a_strict_editable_install_does_not_shadow_itself(venv, tmp_path):
+    source = write(tmp_path / "checkout/mine/__init__.py", "").parent.parent
+    write(source / "pyproject.toml", "[project]\nname = 'mine'\nversion = '1'\n")
+    install = ["install", "--config-settings", "editable_mode=strict", "-e", source]
+    succeed(sys.executable, "-m", "pip", "--python", venv.prefix / "bin/python", *install)
+    assert doctor(venv).findings == []
+
+
 def test_easy_install_pth_is_empty(venv, tmp_path):
     install_editable(venv, tmp_path / "checkout", "develop")
     write(venv.site / "easy-install.pth", "")

@@ -80,6 +80,8 @@ def _shadowed_module(editable: Editable, context: Context) -> Finding | None:
         found = finder.find(name.split("."), context.facts.interpreter.path) if place else None
         if not place or not found or is_inside(os.path.realpath(found.path), os.path.realpath(place)):
             continue
+        if is_inside(found.path, place):
+            continue  # setuptools' strict mode makes a tree of links, whose targets are elsewhere.
         copy = found.path.removesuffix("/__init__.py")
         if found.entry in context.facts.inventory.all_site_folders and not context.fixes.may_change(copy):
             options = ("--no-deps", "--config-settings", "editable_mode=compat")

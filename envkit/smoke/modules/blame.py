@@ -320,8 +320,15 @@ class Blamer:
             packages=packages,
             # With no better clue, a fault that a static check found in one of its requirements is the likely cause.
             names=tuple(required if len(packages) < 2 else ()) if raiser else ("python",),
-            is_proof=bool(attempt.death and -attempt.death.status in _SIGNALS_OF_BAD_CODE),
+            is_proof=self._is_crash_of_bad_code(attempt),
         )
+
+    def _is_crash_of_bad_code(self, attempt: Attempt) -> bool:
+        """Tell whether Python crashed, or a compiled module ended the process while it was being loaded."""
+        if not (death := attempt.death) or death.hung:
+            return False
+        was_loading_extension = (self._installed.path_of(death.newest_module) or "").endswith(".so")
+        return -death.status in _SIGNALS_OF_BAD_CODE or (death.status > 0 and was_loading_extension)
 
     def _files_involved(self, attempt: Attempt) -> list[str]:
         """Return the files that the failure names or passes through, the nearest to the error first."""
