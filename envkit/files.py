@@ -99,3 +99,7 @@ def read_head(path: str | Path, size: int) -> bytes:
             return stream.read(-1 if fits else min(size, 2**20)) or b""
     except (OSError, ValueError):
         return b""
+
+
+def is_elf(path: str | Path) -> bool:
+    return read_head(path, 4) == b"\x7fELF"

@@ -18,16 +18,20 @@ SYSTEM_FILE = "/etc/envkit/site.toml"
 FabricKind = Literal["infiniband", "roce", "slingshot", "efa", "ethernet"]
 
 # Each value is written into one line of a script, so none may hold a control character.
-_Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x1f]*\Z")]
-_Word = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x20-][^\x00-\x20]*\Z")]
-_VariableName = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]*\Z")]
+_ONE_LINE = r"\A[^\x00-\x1f]*\Z"
+_ONE_WORD = r"\A[^\x00-\x20-][^\x00-\x20]*\Z"
+_VARIABLE_NAME = r"\A[A-Za-z_][A-Za-z0-9_]*\Z"
+_SIZE = r"\A[1-9][0-9]*[MGTmgt]\Z"
+_Text = Annotated[str, msgspec.Meta(pattern=_ONE_LINE)]
+_Word = Annotated[str, msgspec.Meta(pattern=_ONE_WORD)]
+_VariableName = Annotated[str, msgspec.Meta(pattern=_VARIABLE_NAME)]
 _SCRATCH = r"\A(?=[/$])(?:[^\x00-\x1f$]|\$[A-Za-z_]|\$\{\w+\})+\Z"
 _MEANING_OF_PATTERN = {
     _SCRATCH: "an absolute path, in which a variable is written as $NAME or ${NAME}",
-    r"\A[^\x00-\x1f]*\Z": "one line of text",
-    r"\A[^\x00-\x20-][^\x00-\x20]*\Z": "one word that does not start with a dash",
-    r"\A[A-Za-z_][A-Za-z0-9_]*\Z": "the name of a variable",
-    r"\A[1-9][0-9]*[MGTmgt]\Z": 'a size with its unit, such as "64G"',
+    _ONE_LINE: "one line of text",
+    _ONE_WORD: "one word that does not start with a dash",
+    _VARIABLE_NAME: "the name of a variable",
+    _SIZE: 'a size with its unit, such as "64G"',
 }
 
 
@@ -35,7 +39,7 @@ class Jobs(msgspec.Struct, frozen=True, kw_only=True):
     # Options for every job, as the scheduler spells them. The user's own options replace them.
     options: tuple[_Text, ...] = ()
     cpus_per_gpu: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 4
-    memory_per_gpu: Annotated[str, msgspec.Meta(pattern=r"\A[1-9][0-9]*[MGTmgt]\Z")] = "32G"
+    memory_per_gpu: Annotated[str, msgspec.Meta(pattern=_SIZE)] = "32G"
 
 
 class Container(msgspec.Struct, frozen=True, kw_only=True):

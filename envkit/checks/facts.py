@@ -15,7 +15,7 @@ from envkit.environment.manifest import RecordedFile
 from envkit.environment.model import Inventory, Package
 from envkit.environment.target import Target
 from envkit.environment.target_python import Interpreter, ask_interpreter
-from envkit.files import list_folder, read_head
+from envkit.files import is_elf, list_folder
 from envkit.host.driver import Driver, query_driver
 from envkit.host.fabric import Fabric, fabric_of
 from envkit.host.nccl import nccl_settings
@@ -95,7 +95,7 @@ class Facts:
 
     @_read_once
     def has_traceable_python(self) -> bool:
-        return read_head(self.target.python, 4) == b"\x7fELF" and os.access(self.target.python, os.X_OK)
+        return is_elf(self.target.python) and os.access(self.target.python, os.X_OK)
 
     @_read_once
     def linking(self) -> Linking | None:

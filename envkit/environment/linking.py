@@ -12,7 +12,7 @@ from envkit.environment.loader import Trace, library_path, trace
 from envkit.environment.manifest import RecordedFile
 from envkit.environment.model import Inventory, Package
 from envkit.environment.target import Target
-from envkit.files import list_folder, read_head
+from envkit.files import is_elf, list_folder
 from envkit.locks.pip_spec import local_path
 from envkit.packages.names import pypi_name
 from envkit.packages.versions import NumericVersion
@@ -177,7 +177,7 @@ def _library_for_mpi4py(
         for name in [os.path.join(place, name) for name in _MPI4PY_NAMES] if is_folder else [place]:
             found = name if "/" in name else run([name]).loaded.get(name)
             # mpi4py goes on past a file that does not load, such as the linker script libmpi.so of Open MPI's wheel.
-            if found and read_head(found, 4) == b"\x7fELF":
+            if found and is_elf(found):
                 return found
     return None
 
