@@ -22,6 +22,11 @@ def display_name(path: Path) -> str:
 
 def read_text(path: Path) -> str:
     """Return the text of a file that the user named, with Unix line endings. The path `-` means standard input."""
+    return decode_text(read_bytes(path), display_name(path))
+
+
+def read_bytes(path: Path) -> bytes:
+    """Return the content of a file that the user named."""
     name = display_name(path)
     try:
         with open(sys.stdin.fileno() if path == STDIN else path, "rb", closefd=path != STDIN) as stream:
@@ -33,6 +38,10 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_INPUT_BYTES:
         raise InputError(name, f"is larger than the limit of {MAX_INPUT_BYTES >> 20} MiB")
     _log.info("read %s (%d bytes)", name, len(data))
+    return data
+
+
+def decode_text(data: bytes, name: str) -> str:
     # detect_encoding is not specific to JSON. It recognises UTF-16, which Windows tools write.
     text = data.decode(json.detect_encoding(data), errors="replace")
     if "\0" in text:

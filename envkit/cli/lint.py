@@ -10,7 +10,7 @@ from envkit.cli.output import finish
 def lint(
     files: Annotated[
         list[Path] | None,
-        Argument(metavar="[FILE]...", help="Job scripts, DeepSpeed and Accelerate configs, hostfiles, Python files."),
+        Argument(metavar="[FILE]...", help="Job scripts, their configs and hostfiles, or a project's folder."),
     ] = None,
     prefix: options.Prefix = None,
     name: options.Name = None,

@@ -16,6 +16,7 @@ class Format(str, Enum):
     json = "json"
     markdown = "markdown"
     junit = "junit"
+    github = "github"
 
 
 Locks = Annotated[

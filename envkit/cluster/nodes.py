@@ -1,4 +1,4 @@
-"""Lists of nodes: ranges, hostfiles, and Slurm's allocation."""
+"""Lists of nodes: ranges, hostfiles, and the scheduler's allocation."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 from envkit.errors import EnvkitError, InputError
 from envkit.files import display_name, read_text
 from envkit.jobs.configs.hostfile import read_hosts
+from envkit.schedulers.known import SCHEDULERS
 
 MAX_NODES = 20_000
 # A node's name must not start with a dash, because ssh would read it as an option.
@@ -58,7 +59,7 @@ def abbreviate(names: Iterable[str], width: int = 70) -> str:
 
 
 def choose_nodes(ranges: str | None, hostfile: Path | None) -> list[str]:
-    """Return the nodes that --nodes or --hostfile names, or else those of the Slurm allocation."""
+    """Return the nodes that --nodes or --hostfile names, or else those of the job that envkit runs in."""
     if ranges and hostfile:
         raise EnvkitError("give --nodes or --hostfile, not both")
     if hostfile:
@@ -67,6 +68,9 @@ def choose_nodes(ranges: str | None, hostfile: Path | None) -> list[str]:
             line, cause = problems[0] if problems else (None, "names no host")
             raise InputError(display_name(hostfile), cause, line)
         return _valid_names(hosts)
-    if not (nodes := expand(ranges or os.environ.get("SLURM_JOB_NODELIST", ""))):
-        raise EnvkitError("there is no Slurm allocation here: run this inside one, or give --nodes or --hostfile")
+    of_job = (scheduler.nodes_of_job(os.environ) for scheduler in SCHEDULERS)
+    if not (nodes := expand(ranges or next(filter(None, of_job), ""))):
+        raise EnvkitError(
+            "there is no Slurm allocation, PBS job or LSF job here: run this inside one, or give --nodes or --hostfile"
+        )
     return nodes

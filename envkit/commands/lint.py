@@ -9,6 +9,6 @@ from envkit.rules import Report
 
 
 def lint(*files: str | Path, prefix: str | Path | None = None, name: str | None = None, strict: bool = False) -> Report:
-    """Check job scripts and configs against the DeepSpeed and Accelerate of an environment, or of envkit's stacks."""
+    """Check job scripts and configs, or those under a folder. `prefix` or `name` gives the job's environment."""
     report = lint_files([Path(file) for file in files], read_installed(prefix, name))
     return replace(report, strict=strict).finished()

@@ -14,7 +14,7 @@ from envkit.errors import EnvkitError, InputError
 from envkit.files import read_head, refuse_device, write_atomically
 from envkit.jobs.launchers.names import Launcher
 from envkit.jobs.writing import Job, lacking, write_script
-from envkit.schedulers.slurm.scripts import Slurm
+from envkit.schedulers.slurm.scripts import SlurmPlanner
 from envkit.site_file import read_site
 
 # What sbatch replaces in the name of a log, such as %j for the job's id.
@@ -45,7 +45,7 @@ def sbatch(
     job = Job(
         command=command,
         launcher=Launcher(launcher),
-        scheduler=Slurm(),
+        scheduler=SlurmPlanner(),
         options=sbatch_options,
         site=read_site(),
         target=None if image else choose_target(prefix, name),

@@ -64,6 +64,13 @@ def _modules(package: Package, source: str, files: Sequence[RecordedFile]) -> di
     }
 
 
+def hooked_modules(sites: Sequence[str]) -> list[str]:
+    """Return the top-level modules that the import hooks of setuptools' editable installs provide."""
+    names = ((site, name) for site in sites for name in list_folder(site))
+    finders = [f"{site}/{name}" for site, name in names if re.fullmatch(r"__editable__.*finder\.py", name)]
+    return [module.partition(".")[0] for finder in finders for module in _read_mapping(finder)]
+
+
 def _read_mapping(finder: str) -> dict[str, str]:
     match = _MAPPING.search(read_small(finder))
     try:

@@ -1,4 +1,4 @@
 """Job scripts and their configs: `linting` checks them, and `writing` generates them.
 
-Each subpackage imports only those before it: shell, slurm, configs, launchers, rules.
+Each subpackage imports only those before it: shell, batch, configs, launchers, programs, rules.
 """

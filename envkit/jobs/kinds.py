@@ -6,8 +6,9 @@ from enum import Enum
 from envkit.jobs.configs.deepspeed import IDENTIFYING_KEYS
 from envkit.jobs.sources import LintedFile
 
+SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm", ".pbs", ".qsub", ".lsf", ".bsub")
 _DEEPSPEED_KEY = rf"({'|'.join(IDENTIFYING_KEYS)}|fp16|bf16|gradient_accumulation_steps|optimizer)"
-_SHELL_LINE = r"\b(srun|torchrun|accelerate launch|mpirun|deepspeed|python3?) .*(--|\.py)|^export \w+="
+LAUNCH_LINE = r"\b(srun|torchrun|accelerate launch|mpirun|deepspeed|python3?) .*(--|\.py)"
 
 
 class FileKind(Enum):
@@ -32,9 +33,12 @@ def kind_of(source: LintedFile) -> FileKind:
     # Only top-level keys count, because a training program's own YAML may have Accelerate's keys in a nested section.
     top_key = r"""[{,]\s*["']?""" if code.startswith("{") else r"""(\A\s*|^)["']?"""
     looks_like_json = code.startswith(("{", "/*")) or suffix in (".json", ".hjson", ".conf")
+    if has(r"^Sender: LSF System"):
+        # LSF's log of a job quotes its script.
+        return FileKind.OTHER
     if suffix == ".py" or has(r"\A#!.*python"):
         return FileKind.PYTHON
-    if has(r"\A\s*#!|^#SBATCH") or suffix in (".sh", ".bash", ".sbatch", ".slurm"):
+    if has(r"\A\s*#!|^#(SBATCH|PBS|BSUB)") or suffix in SCRIPT_SUFFIXES:
         return FileKind.SCRIPT
     if has(rf"""{top_key}(distributed_type|compute_environment)["']?\s*:"""):
         return FileKind.ACCELERATE
@@ -44,7 +48,7 @@ def kind_of(source: LintedFile) -> FileKind:
         return FileKind.HOSTFILE
     if has(r"^\s*(import \w|from \w\S* import )|^\w+ = \{"):
         return FileKind.PYTHON
-    if has(_SHELL_LINE) and suffix not in (".yml", ".yaml", ".md"):
+    if has(rf"{LAUNCH_LINE}|^export \w+=") and suffix not in (".yml", ".yaml", ".md"):
         return FileKind.SCRIPT
     if code.startswith("{") and re.search("deepspeed|ds_|zero", name):
         return FileKind.DEEPSPEED

@@ -1,15 +1,18 @@
 """A file that `lint` reads, and findings that point into it."""
 
+import codecs
 import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from envkit.errors import InputError
-from envkit.files import display_name, read_text
+from envkit.files import decode_text, display_name, read_bytes
+from envkit.redact import Redactor
 from envkit.rules import Finding, Fix, Rule, Severity
 
 MAX_BYTES = 2**20
+_LONGEST_LINE = 5000
 _IGNORE_COMMENT = re.compile(r"(?:#|//) *envkit: *(?:ignore|disable)(-file)?(?: *[=\[ ] *([\w, -]+))?", re.IGNORECASE)
 
 
@@ -30,8 +33,11 @@ class LintedFile:
     path: Path
     name: str
     text: str
+    # How the file is saved. `text` has Unix line endings and no byte-order mark, whatever these say.
+    has_dos_line_endings: bool = False
+    has_byte_order_mark: bool = False
 
-    @property
+    @cached_property
     def lines(self) -> list[str]:
         return self.text.split("\n")
 
@@ -43,7 +49,8 @@ class LintedFile:
         self, rule: Rule, line: int, subject: str, message: str, fix: Fix, severity: Severity | None = None
     ) -> Finding:
         """Return a finding at a line of this file, with that line as its evidence."""
-        excerpt = self.excerpt(line).strip()[:300]
+        # Secrets are hidden before the line is cut, because a part of one may no longer be recognised.
+        excerpt = self.hide_secrets(self.excerpt(line).strip()[:_LONGEST_LINE])[:300]
         return rule.finding(
             severity=severity,
             subject=subject,
@@ -53,6 +60,13 @@ class LintedFile:
             line=line,
             evidence=(excerpt,) if excerpt else (),
         )
+
+    @cached_property
+    def hide_secrets(self) -> Redactor:
+        """Hides each value that this file marks as secret, wherever it stands."""
+        redactor = Redactor()
+        redactor.learn(self.text)
+        return redactor
 
     def silences(self, finding: Finding) -> bool:
         """Tell whether the finding is in this file, and an `envkit: ignore` comment turns it off."""
@@ -74,6 +88,12 @@ class LintedFile:
 
 
 def read_source(path: Path) -> LintedFile:
-    if len(text := read_text(path)) > MAX_BYTES:
+    if len(data := read_bytes(path)) > MAX_BYTES:
         raise InputError(display_name(path), f"is larger than lint's limit of {MAX_BYTES >> 20} MiB")
-    return LintedFile(path=path, name=display_name(path), text=text)
+    return LintedFile(
+        path=path,
+        name=display_name(path),
+        text=decode_text(data, display_name(path)),
+        has_dos_line_endings=b"\r\n" in data,
+        has_byte_order_mark=data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
+    )

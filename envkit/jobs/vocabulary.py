@@ -40,6 +40,10 @@ def accelerate_keys() -> list[str]:
     return str(vocabulary()["accelerate_keys"]).split()
 
 
+def options_with_values(launcher: str) -> list[str]:
+    return str(vocabulary()["options"][launcher]["values"]).split()
+
+
 def flags_of(launcher: str) -> list[str]:
     """Return the launcher's options that take no value."""
     return str(vocabulary()["options"][launcher]["flags"]).split()

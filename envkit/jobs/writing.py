@@ -15,7 +15,7 @@ from envkit.errors import EnvkitError
 from envkit.host.containers import container_command
 from envkit.jobs.launchers.names import Launcher
 from envkit.jobs.launchers.task_commands import Training, task_command
-from envkit.schedulers.interface import JobPlan, Scheduler, TaskLayout
+from envkit.schedulers.planning import JobPlan, Planner, TaskLayout
 from envkit.site_file import SITE_VARIABLE, Site
 
 _LAUNCHER_NAMES = "torchrun accelerate deepspeed srun mpirun torch.distributed.run torch.distributed.launch".split()
@@ -26,7 +26,7 @@ _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})")
 class Job:
     command: Sequence[str]
     launcher: Launcher
-    scheduler: Scheduler
+    scheduler: Planner
     # The options for the scheduler, as its own submit command takes them.
     options: Sequence[str]
     site: Site

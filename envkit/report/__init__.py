@@ -1,6 +1,7 @@
-"""Rendering a report: as text or Markdown for people, and as JSON or JUnit for programs."""
+"""Rendering a report: as text or Markdown for people, and as JSON, JUnit or GitHub's annotations for programs."""
 
 from envkit.errors import EnvkitError
+from envkit.report.as_github import render_github
 from envkit.report.as_json import render_json
 from envkit.report.as_junit import render_junit
 from envkit.report.as_markdown import render_markdown
@@ -9,9 +10,9 @@ from envkit.rules import Report
 
 
 def render(report: Report, format: str = "text", *, show_all: bool = False, width: int = 110) -> str:
-    """Return the report as `text`, `json`, `markdown` or `junit`.
+    """Return the report as `text`, `json`, `markdown`, `junit` or `github`.
 
-    Text and Markdown summarise many minor differences in one line, unless `show_all` is true. JSON and JUnit always
+    Text and Markdown summarise many minor differences in one line, unless `show_all` is true. The others always
     hold every finding.
     """
     if format == "text":
@@ -22,4 +23,6 @@ def render(report: Report, format: str = "text", *, show_all: bool = False, widt
         return render_markdown(report, show_all)
     if format == "junit":
         return render_junit(report)
-    raise EnvkitError(f"there is no format '{format}'; choose from text, json, markdown, junit")
+    if format == "github":
+        return render_github(report)
+    raise EnvkitError(f"there is no format '{format}'; choose from text, json, markdown, junit, github")

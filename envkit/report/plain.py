@@ -35,6 +35,10 @@ def verdict(report: Report) -> str:
     if report.imports_tested is False:
         was_asked_for = any(check.name == "modules" for check in report.checks)
         sentences.append("Nothing was imported." if was_asked_for else "Nothing was imported; --live does that.")
+    if report.command == "lint" and any(
+        check.name == "launch" and check.status == "skipped" for check in report.checks
+    ):
+        sentences.append("A launch was not understood, so it was not judged.")
     # doctor reads a file only in place of an environment.
     if report.command == "doctor" and report.compared_with:
         sentences.append("Only the text was judged.")

@@ -266,3 +266,34 @@ API_VERSION_MISMATCH = Rule(
     harm="The job fails when it uses that name, even if the packages' metadata allows these versions together.",
     remedy="Upgrade the code that uses the name, or install the version of the other package that it was written for.",
 )
+PROGRAM_SYNTAX = Rule(
+    id="program-syntax",
+    family=Family.JOBS,
+    meaning="The job's Python program does not compile.",
+    harm="The job ends as soon as it starts.",
+    remedy="Correct the line. If it is valid, the job ran an older Python than you meant.",
+)
+FILE_NOT_FOUND = Rule(
+    id="file-not-found",
+    family=Family.JOBS,
+    meaning="A file or folder that the job names, such as a config or an activation script, does not exist.",
+    harm="The job ends when it first opens it.",
+    remedy=(
+        "Correct the path. A relative path starts at the job's working folder, and the nodes must mount the file "
+        "system."
+    ),
+)
+BAD_ARGUMENTS = Rule(
+    id="bad-arguments",
+    family=Family.JOBS,
+    meaning="The program refuses its command line: an unknown option, a missing one, or a wrong value.",
+    harm="The job ends as soon as it starts.",
+    remedy="Correct the argument. A variable that is not set often leaves an option without its value.",
+)
+PROGRAM_NOT_FOUND = Rule(
+    id="program-not-found",
+    family=Family.JOBS,
+    meaning="The command or script that the job starts does not exist.",
+    harm="The job does no work, and the script may still end with status 0.",
+    remedy="Activate the environment in the job script, or correct the path.",
+)

@@ -1,1 +1,1 @@
-"""Batch schedulers. `interface.py` says what a job script needs from one, and each has a folder of its own."""
+"""Batch schedulers. `interface.py` says what envkit reads from one, and `planning.py` what it needs to write a job."""

@@ -114,7 +114,7 @@ def test_the_vocabulary_is_the_stacks(cpu_stack):
         ("a.yaml", NAMED.replace("DEEPSPEED", "MULTI_GPU"), "MULTI_GPU", "DEEPSPEED", "ds-config-ignored", 4),
         (
             "a.yaml",
-            "distributed_type: NO\nnum_machines: '2'\nnum_processes: '3'",
+            "distributed_type: FSDP\nnum_machines: '2'\nnum_processes: '3'",
             "3",
             "4",
             "accelerate-process-count",

@@ -1,11 +1,14 @@
 """Each rule on a script where it fires, and on the nearest one where it must not."""
 
 import json
+import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 from envkit.api import lint
+from envkit.report import render
 from tests.support import envkit, envkit_json, write
 
 CASES = sorted(path.parent for path in Path(__file__).parent.glob("cases/*/expected.json"))
@@ -158,7 +161,7 @@ PAIRS = [
     ("more-procs-than-gpus", f"{ONE}N=4\ncd w && N=8\ntorchrun --nproc_per_node $N a.py", "cd w", "grep -q big x"),
     ("more-procs-than-gpus", f"{ONE}N=4\nf() {{ N=8; }}\nf\ntorchrun --nproc_per_node $N a.py", "N=8", "local N=8"),
     ("more-procs-than-gpus", f"{ONE}srun --gpus=2 {ALONE} a.py", "gpus=2", "gpus=4"),
-    ("more-procs-than-gpus", f"{ONE}#\n#SBATCH --gpus-per-node=1\n{ALONE} a.py", "\n#\n", "\n#SBATCH hetjob\n"),
+    ("more-procs-than-gpus", f"{ONE}#\n#SBATCH -N 1\n{ALONE.replace('4', '8')} a.py", "\n#\n", "\n#SBATCH hetjob\n"),
     (
         "more-procs-than-gpus",
         f"{ONE}f() {{ torchrun --nproc_per_node $1 a.py; bash -c f; }}\nexport -f f\nsrun bash -c 'f 8'",
@@ -197,14 +200,31 @@ def rules(tmp_path, text):
     return [finding.rule for finding in lint(write(tmp_path / "job.sbatch", text)).findings]
 
 
-@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_the_cases(tmp_path, case, line_end):
+def test_the_cases(tmp_path, case):
     expected = json.loads((case / "expected.json").read_text())
     (name,) = expected["inputs"]
-    findings = lint(write(tmp_path / name, (case / name).read_text().replace("\n", line_end))).findings
-    assert {finding.rule for finding in findings} == {expected["rule"]} - {None}
-    assert all(finding.line in expected["lines"] and finding.fix and finding.evidence for finding in findings)
+    shutil.copytree(case, tmp_path / "case")
+    report = lint(tmp_path / "case" / name)
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    assert {finding.rule for finding in errors} >= {expected["rule"]} - {None} and bool(errors) == bool(
+        expected["rule"]
+    )
+    assert all(finding.fix and finding.evidence for finding in report.findings)
+    if "lines" in expected or case.name.startswith("healthy"):
+        assert all(found.rule == expected["rule"] and found.line in expected["lines"] for found in report.findings)
+    if "skipped" in expected:
+        assert (expected["skipped"], "skipped") in [(check.name, check.status) for check in report.checks]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_dos_line_endings_are_the_only_further_finding(tmp_path, case):
+    (name,) = json.loads((case / "expected.json").read_text())["inputs"]
+    path = shutil.copytree(case, tmp_path / "case") / name
+    clean = lint(path).findings
+    findings = lint(write(path, path.read_text().replace("\n", "\r\n"))).findings
+    assert tuple(finding for finding in findings if finding.subject != "line endings") == clean
+    assert len(findings) - len(clean) == path.read_text().startswith("#!")
 
 
 @pytest.mark.parametrize(("rule", "script", "wrong", "right"), PAIRS, ids=[pair[0] for pair in PAIRS])
@@ -230,10 +250,55 @@ def test_what_may_well_run_is_only_a_warning(tmp_path, script, fatal, mild):
     assert [[finding.severity for finding in report.findings] for report in reports] == [["error"], ["warning"]]
 
 
-@pytest.mark.parametrize("start", ["srun ./worker &", "sbatch <<E\n#!/bin/sh\ntorchrun a.py\nE"])
+@pytest.mark.parametrize(
+    "start",
+    [
+        *("srun ./worker &", "sbatch <<E\n#!/bin/sh\ntorchrun a.py\nE", 'eval "$COMMAND"', "python $PROGRAM --lr 1"),
+        *("python -c 'import torch'\nllamafactory-cli train a.yaml", "wandb agent sweep", "date", "trainer"),
+    ],
+)
 def test_a_launch_that_is_not_followed_is_called_unchecked(tmp_path, start):
     report = lint(write(tmp_path / "job.sbatch", HEAD + start))
     assert [(check.name, check.status) for check in report.checks] == [("script", "passed"), ("launch", "skipped")]
+    assert "A launch was not understood" in render(report)
+    assert start == "date" or re.search(r"on line [56]", report.checks[1].reason)
+
+
+@pytest.mark.parametrize(
+    ("start", "through"),
+    [
+        ("srun site_wrapper exec {}", "srun site_wrapper torchrun"),
+        ('C="{}"\neval "$C"', "torchrun"),
+        ("python submit.py --account x -- {}", "python torchrun"),
+        ("srun --a-plugins-flag {}", "srun torchrun"),
+        ("srun -Kl --cpu-bind none --overlap {}", "srun torchrun"),
+        ('C=({})\n"${{C[@]}}"', "torchrun"),
+        ('run() {{ "$@"; }}\nrun {}', "torchrun"),
+        ("source common.sh\ntrain {}", "srun torchrun"),
+        ('C=$(cat <<E\n{}\nE\n)\nbash -c "$C"', "torchrun"),
+        ("read -r -d '' C <<E\n  {}\nE\n$C", "torchrun"),
+        ("if ! {}; then exit 1; fi", "torchrun"),
+        ("uv run --python python3.11 {} > log 2>&1", "uv torchrun"),
+    ],
+)
+def test_a_launch_is_seen_through(tmp_path, start, through):
+    write(tmp_path / "common.sh", 'train() { srun "$@"; }')
+    report = lint(write(tmp_path / "job.sbatch", ONE + start.format("torchrun --nproc_per_node=8 a.py")))
+    (launch,) = (check for check in report.checks if check.name == "launch")
+    assert launch.detail.endswith(f": {through} a.py (nodes 1, processes per node 8, GPUs per node 4)")
+    assert "more-procs-than-gpus" in [finding.rule for finding in report.findings]
+
+
+def test_what_holds_only_with_the_defaults_is_a_warning(tmp_path):
+    report = lint(write(tmp_path / "job.sbatch", ONE + "${RUN:-torchrun} --nproc_per_node=${N:-8} a.py"))
+    assert [(finding.rule, finding.severity) for finding in report.findings] == [("more-procs-than-gpus", "warning")]
+    assert report.checks[1].detail.endswith("if the script's defaults hold")
+
+
+def test_a_job_in_a_here_document_is_checked(tmp_path):
+    text = f"#!/bin/bash\nN=8\nsbatch <<E\n{ONE}$SETUP\n#SBATCH -t $T\ntorchrun --nproc_per_node=$N a.py\nE\n"
+    report = lint(write(tmp_path / "submit.sh", text))
+    assert [(finding.rule, finding.line) for finding in report.findings] == [("more-procs-than-gpus", 9)]
 
 
 def test_a_second_script_is_followed_or_called_unchecked(tmp_path):

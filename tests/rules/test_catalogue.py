@@ -1,3 +1,5 @@
+import re
+
 """Every rule has a fast test and a page."""
 
 from envkit.rules.registry import all_rules, reference
@@ -9,7 +11,7 @@ IDS = [rule.id for rule in all_rules()]
 
 def test_every_rule_is_named_in_a_fast_test():
     text = "\n".join([*fast_test_sources(), *(path.read_text() for path in ROOT.glob("tests/*/cases/*/expected.json"))])
-    assert [rule_id for rule_id in IDS if f'"{rule_id}"' not in text] == []
+    assert [rule_id for rule_id in IDS if not re.search(f'"(error |warning )?{rule_id}"', text)] == []
 
 
 def test_the_manuals_reference_is_current():

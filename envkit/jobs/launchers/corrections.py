@@ -7,8 +7,9 @@ from typing import NamedTuple
 from envkit.jobs.launchers.names import Launcher
 from envkit.jobs.launchers.script import LINES_PER_FILE, Launch
 from envkit.rules import Fix
+from envkit.schedulers.interface import Scheduler
+from envkit.schedulers.known import SLURM
 
-FIRST_NODE = '"$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)"'
 _PROGRAM = re.compile(r"(torchrun|accelerate|deepspeed|python[\d.]*)\W*$")
 
 
@@ -25,12 +26,11 @@ class _TypedCommand(NamedTuple):
     arguments: list[str]
 
 
-def with_rank_per_node(launch: Launch) -> Correction:
+def with_rank_per_node(launch: Launch, scheduler: Scheduler) -> Correction:
     """Return the launch as started by srun, with a shell on each node that expands the node rank."""
     option = launch.rank_option
-    if not (typed := _as_typed(launch)):
-        advice = f'write --{option}=\\$SLURM_NODEID, and start it as: srun --ntasks-per-node=1 bash -c "$COMMAND"'
-        return Correction(Fix.say(advice))
+    if scheduler is not SLURM or not (typed := _as_typed(launch)):
+        return Correction(Fix.say(scheduler.start_on_each_node.format(option=option)))
     programs = [index for index, word in enumerate(typed.start) if _PROGRAM.search(word)]
     program_index = programs[-1] if programs else len(typed.start) - 1
     srun = [] if launch.place.spawner else ["srun", "--ntasks-per-node=1"]
@@ -40,12 +40,13 @@ def with_rank_per_node(launch: Launch) -> Correction:
     return _replacement(launch, [*srun, *typed.start[:program_index], *shell, *arguments])
 
 
-def with_address(launch: Launch, *, is_static: bool) -> Correction:
+def with_address(launch: Launch, scheduler: Scheduler, *, is_static: bool) -> Correction:
     """Return the launch with the job's first node as its main address. `is_static` tells the rendezvous backend."""
+    first_node = scheduler.first_node
     if launch.launcher is Launcher.ACCELERATE:
-        added, removed = f"--main_process_ip={FIRST_NODE}", ["same_network", "main_process_ip"]
+        added, removed = f"--main_process_ip={first_node}", ["same_network", "main_process_ip"]
     else:
-        added = f"--master_addr={FIRST_NODE}" if is_static else f"--rdzv_endpoint={FIRST_NODE}:29500"
+        added = f"--master_addr={first_node}" if is_static else f"--rdzv_endpoint={first_node}:29500"
         removed = ["standalone", "rdzv_endpoint", "master_addr"]
     if typed := _as_typed(launch):
         return _replacement(launch, [*typed.start, added, *_without_options(launch, typed.arguments, *removed)])

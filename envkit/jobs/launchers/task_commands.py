@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from envkit.jobs.launchers.names import Launcher
-from envkit.schedulers.interface import JobPlan, TaskVariables
+from envkit.schedulers.planning import JobPlan, TaskVariables
 
 _MAIN_ADDRESS = ('--master_addr="$MASTER_ADDR"', '--master_port="$MASTER_PORT"')
 

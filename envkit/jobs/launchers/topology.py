@@ -1,5 +1,6 @@
 """A launch in the same terms for every launcher: how many nodes and ranks it has, and how they find each other."""
 
+import re
 from dataclasses import dataclass
 from enum import Enum
 
@@ -181,9 +182,15 @@ def _number(option: Option | None, *, default: int | None) -> int | None:
 
 
 def _visible_gpus(launch: Launch) -> int | None:
-    # If the script sets or unsets CUDA_VISIBLE_DEVICES, the number of GPUs is unknown. That holds even without
-    # `export`, because Slurm has already exported the variable.
-    variables = launch.variables
+    # The script may have set CUDA_VISIBLE_DEVICES without `export`. That counts, because Slurm has exported it.
+    variables, step = launch.variables, launch.place.step
     if "CUDA_VISIBLE_DEVICES" in variables.values or "CUDA_VISIBLE_DEVICES" in variables.unset:
-        return None
-    return launch.place.step.gpus_per_node
+        return len(chosen_gpus(launch)) or None
+    return (step.gpus_of_each_task if launch.place.spawner is Spawner.SRUN else None) or step.gpus_per_node
+
+
+def chosen_gpus(launch: Launch) -> list[int]:
+    """Return the GPUs that the script puts in CUDA_VISIBLE_DEVICES, or nothing if they are not known."""
+    chosen = launch.variables.get("CUDA_VISIBLE_DEVICES")
+    is_list = chosen and re.fullmatch(r"\d{1,3}(, ?\d{1,3})*,?", chosen.text)
+    return [int(number) for number in re.findall(r"\d+", chosen.text)] if chosen and is_list else []

@@ -29,8 +29,8 @@ ACCELERATE_UNKNOWN_KEY = Rule(
 ACCELERATE_PROCESS_COUNT = Rule(
     id="accelerate-process-count",
     family=Family.JOBS,
-    meaning="Accelerate's `num_processes` is not the total over all machines.",
-    harm="Accelerate divides it by the number of machines, so most GPUs get no rank.",
+    meaning="Accelerate's `num_processes` is not the total over all machines, or `distributed_type` is `NO`.",
+    harm="Accelerate divides it by the number of machines, or starts a single process. So most GPUs get no rank.",
     remedy="Set it to the number of machines times the number of GPUs in each.",
 )
 DS_CONFIG_IGNORED = Rule(
@@ -64,6 +64,9 @@ def check_accelerate_without_script(config: Config) -> Iterator[Finding]:
         severity: Severity = "error" if config.get("main_process_ip") else "warning"
         message, fix = process_count_message(processes, machines), Fix.say(f"num_processes: {machines * processes}")
         yield config.finding(ACCELERATE_PROCESS_COUNT, ("num_processes",), message, fix, severity)
+    elif processes and processes > 1 and config.get("distributed_type") in ("NO", False):
+        fix = Fix.say("distributed_type: MULTI_GPU")
+        yield config.finding(ACCELERATE_PROCESS_COUNT, ("distributed_type",), one_process_message(processes), fix)
     if config.get(*DEEPSPEED_FILE_KEY):
         if config.get("distributed_type") != "DEEPSPEED" and not any(_check_distributed_type(config)):
             message = (
@@ -79,6 +82,10 @@ def conflict_with_deepspeed_file(config: Config, path: KeyPath) -> Finding:
     message = f"Accelerate stops with a ValueError when {path[-1]} is set together with deepspeed_config_file."
     fix = Fix.say("remove this line, and put the setting in the DeepSpeed config")
     return config.finding(ACCELERATE_DS_CONFIG_CONFLICT, path, message, fix)
+
+
+def one_process_message(processes: int) -> str:
+    return f"With distributed_type NO, Accelerate starts one process, and ignores that num_processes is {processes}."
 
 
 def process_count_message(processes: int, machines: int) -> str:

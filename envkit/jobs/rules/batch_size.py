@@ -43,8 +43,9 @@ def check_batch_size(config: Config, ranks: int | None = None) -> Iterator[Findi
     yield config.finding(DS_BATCH_SIZE_MISMATCH, ("train_batch_size",), message, Fix.say(advice))
 
 
-def check_batch_size_of_launch(context: LaunchContext, deepspeed: Config, program_text: str) -> Iterator[Finding]:
-    """Check the batch sizes against the launch's ranks. `program_text` is the code of the training programs."""
+def check_batch_size_of_launch(context: LaunchContext, deepspeed: Config) -> Iterator[Finding]:
+    """Check the batch sizes against the launch's ranks."""
+    program_text = context.program.text if context.program else ""
     arguments = " ".join(word.text for word in context.launch.words)
     # With model parallelism, only some of the ranks are data-parallel, and lint cannot tell how many.
     splits_model = (

@@ -1,10 +1,13 @@
 """What the checks of one launch have in common."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from envkit.jobs.launchers.corrections import Correction
 from envkit.jobs.launchers.script import Launch, Script, Spawner
 from envkit.jobs.launchers.topology import Topology
+from envkit.jobs.programs.reading import Program
+from envkit.jobs.shell.words import Word
 from envkit.rules import Finding, Fix, Rule, Severity
 
 
@@ -13,6 +16,8 @@ class LaunchContext:
     script: Script
     launch: Launch
     topology: Topology
+    # The source of the program that the launch starts, if it was found.
+    program: Program | None
     _has_offered_replacement: bool = field(default=False, init=False)
 
     def finding(
@@ -38,6 +43,11 @@ class LaunchContext:
         return self.finding(rule, message, correction.fix, line=line, severity=severity)
 
     @property
+    def arguments(self) -> Sequence[Word]:
+        """The arguments of the user's program."""
+        return self.launch.options.rest[1:]
+
+    @property
     def is_on_several_nodes(self) -> bool:
         """Whether a single srun starts this launch on several nodes."""
         step, nodes = self.launch.place.step, self.topology.nodes
@@ -47,7 +57,7 @@ class LaunchContext:
             return True
         # lint cannot tell how many nodes Slurm gives this step. Use the launcher's node count instead, unless the step
         # has a --nodes or --nodelist option, which might disagree with it.
-        return bool(nodes) and not step.options.get("N", "nodes", "w", "nodelist")
+        return bool(nodes) and not step.options.get("nodes", "nodelist")
 
     @property
     def is_the_only_launch(self) -> bool:

@@ -143,7 +143,9 @@ def _check_key(config: Config, path: KeyPath, installed: Installed) -> Iterator[
             yield config.finding(DS_UNKNOWN_KEY, path, message, _key_fix(key, known) or remove, "warning")
     elif not re.search(rf"\b{re.escape(key)}\b", installed.deepspeed_source):
         is_ignored = _is_unvalidated_precision(path, version)
-        severity: Severity = "warning" if is_ignored else "error"
+        # Without an environment, the job may well run a release from before the precision sections were validated.
+        may_be_ignored = path[0] in _PRECISION_SECTIONS and not installed.deepspeed
+        severity: Severity = "warning" if is_ignored or may_be_ignored else "error"
         message = f"DeepSpeed {version} has no such key in {section}, and {'ignores' if is_ignored else 'refuses'} it."
         yield config.finding(DS_UNKNOWN_KEY, path, message, _key_fix(key, known) or remove, severity)
 

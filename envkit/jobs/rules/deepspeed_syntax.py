@@ -19,7 +19,7 @@ DS_CONFIG_SYNTAX = Rule(
     remedy="Write plain JSON.",
 )
 
-_TEMPLATE_PLACEHOLDER = re.compile(r"[A-Z][A-Z\d_]+,?|\$\{?\w+\}?,?|<.*>,?|\{\{.*")
+_TEMPLATE_PLACEHOLDER = re.compile(r"[A-Z][A-Z\d_]+,?|\w*_\w*,?$|\$\{?\w+\}?,?|<.*>,?|\{\{.*")
 
 
 def check_syntax(config: Config) -> Iterator[Finding]:

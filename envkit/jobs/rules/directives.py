@@ -1,18 +1,19 @@
-"""Checking that sbatch reads each #SBATCH line as it was meant."""
+"""Checking that the scheduler accepts each directive, and reads it as it was meant."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from envkit.jobs.launchers.script import Script
-from envkit.jobs.slurm.directives import directive_words
 from envkit.rules import Family, Finding, Fix, Rule, Severity
+from envkit.schedulers.interface import Refusal, Setting
+from envkit.schedulers.known import SLURM
 from envkit.wording import counted
 
 SBATCH_DIRECTIVE_IGNORED = Rule(
     id="sbatch-directive-ignored",
     family=Family.JOBS,
-    meaning="An `#SBATCH` line comes after the first command, or is misspelt, for example as `# SBATCH`.",
-    harm="sbatch treats the line as a comment, and the job gets the default setting.",
+    meaning="An `#SBATCH`, `#PBS` or `#BSUB` line comes after the first command, is misspelt, or is overridden.",
+    harm="The line has no effect, and the job gets another setting than it asks for.",
     remedy="Start each directive with exactly `#SBATCH`, and put all of them above the first command.",
 )
 SBATCH_VARIABLE_IN_DIRECTIVE = Rule(
@@ -22,46 +23,119 @@ SBATCH_VARIABLE_IN_DIRECTIVE = Rule(
     harm="sbatch does not expand variables, and uses the literal text.",
     remedy="Write the value itself, use a file name pattern such as `%j`, or pass the option on sbatch's command line.",
 )
+SBATCH_OPTION_INVALID = Rule(
+    id="sbatch-option-invalid",
+    family=Family.JOBS,
+    meaning="A directive or an `srun` has an option that the scheduler does not have, or a value that it refuses.",
+    harm="The job is not queued, or its step does not start.",
+    remedy="Correct the option. If a plugin of your site adds it, silence the rule on that line.",
+)
+UNIT_MISSING = Rule(
+    id="sbatch-unit-missing",
+    family=Family.JOBS,
+    severity="warning",
+    meaning="A request is smaller than it seems: `--mem=64` is 64 megabytes, and `--time=24:00` is 24 minutes.",
+    harm="Where the site enforces the limit, the job is killed early.",
+    remedy="Write the unit, as in `--mem=64G` or `--time=24:00:00`.",
+)
 
-# The patterns that sbatch expands in --output and --error, by the variable that each replaces.
-_FILE_NAME_PATTERNS = {
-    "USER": "%u",
-    "SLURM_JOB_ID": "%j",
-    "SLURM_JOBID": "%j",
-    "SLURM_JOB_NAME": "%x",
-    "SLURM_ARRAY_TASK_ID": "%a",
-}
+# A value that a person or a program is to fill in, such as <ACCOUNT>, {nodes} or NUM_GPUS.
+_TO_BE_FILLED_IN = re.compile(
+    r"[<{@]|%[sd(]|\[[A-Za-z]|\.\.\.|\?\?|__|[=: ][A-Z]+_[A-Z_]+\b"
+    r"|[=: ](TIME|NODES|GPUS|CPUS|MEM|MEMORY|NAME|TODO)\b|(?i:xx|your)"
+)
+_TOO_FEW_MEGABYTES = 512
+# A job runs as it should without these settings, or with odd values for them.
+_COSMETIC = ("job-name", "comment", "mail-type", "mail-user", "output", "error", "open-mode", "wckey")
 
 
 def check_directives(script: Script) -> Iterator[Finding]:
-    directives = script.directives
-    if late := directives.late:
-        ignored = counted(len(late), "later directive")
-        message = f"sbatch stops reading at the command on line {directives.first_command}, and ignores {ignored}."
-        fix = Fix.say(f"move line {directives.first_command} below line {max(late)}")
-        yield script.finding(SBATCH_DIRECTIVE_IGNORED, min(late), "#SBATCH", message, fix, _severity(late.values()))
-    if misspelt := directives.misspelt:
-        message = f"A directive must start with exactly #SBATCH, so sbatch ignores {counted(len(misspelt), 'line')}."
-        fix = Fix.say(re.sub(r"#\s*\w+", "#SBATCH", misspelt[min(misspelt)], count=1))
-        yield script.finding(SBATCH_DIRECTIVE_IGNORED, min(misspelt), "#SBATCH", message, fix, "warning")
-    for number, line in directives.active.items():
+    yield from _check_ignored(script)
+    for number, line in script.directives.active.items():
         yield from _check_for_variable(script, number, line)
+    for refusal in script.refusals:
+        yield from _report_refusal(script, refusal)
+    yield from _check_units(script)
+    yield from _check_repeats(script)
+
+
+def _check_ignored(script: Script) -> Iterator[Finding]:
+    directives, scheduler = script.directives, script.scheduler
+    prefix, submit = scheduler.prefix, scheduler.submit_command
+    if late := directives.late:
+        in_force = {(name, value) for name, value, _ in directives.read(directives.active).settings}
+        lost = [name for name, value, _ in directives.read(late).settings if (name, value) not in in_force]
+        is_harmful = scheduler.stops_at_first_command and not set(lost) <= set(_COSMETIC)
+        verb = "stops" if scheduler.stops_at_first_command else "may stop"
+        message = (
+            f"{submit} {verb} reading at the command on line {directives.first_command}, which "
+            f"{counted(len(late), 'directive')} {'follows' if len(late) == 1 else 'follow'}."
+        )
+        fix = Fix.say(f"move line {directives.first_command} below line {max(late)}")
+        severity: Severity = "error" if is_harmful else "warning"
+        yield script.finding(SBATCH_DIRECTIVE_IGNORED, min(late), prefix, message, fix, severity)
+    if misspelt := directives.misspelt:
+        message = f"A directive must start with exactly {prefix}, so {submit} ignores {counted(len(misspelt), 'line')}."
+        fix = Fix.say(re.sub(r"\s*#\s*\w+:?", prefix, misspelt[min(misspelt)], count=1))
+        yield script.finding(SBATCH_DIRECTIVE_IGNORED, min(misspelt), prefix, message, fix, "warning")
 
 
 def _check_for_variable(script: Script, number: int, line: str) -> Iterator[Finding]:
-    arguments = " ".join(word.text for word in directive_words(line, number))
+    scheduler = script.scheduler
+    arguments = " ".join(word.text for word in script.directives.arguments(line, number))
     if not (variable := re.search(r"\$(\{\w+\}|\w+|\()", arguments)):
         return
-    pattern = _FILE_NAME_PATTERNS.get(variable[1].strip("{}"))
-    if pattern and re.match(r"--(out|err)|-[oe]", arguments):
-        fix = Fix.say(line.replace(variable[0], pattern))
+    read, name = script.directives.read({number: line}), variable[1].strip("{}")
+    is_log = any(setting.name in ("output", "error") for setting in read.settings)
+    if is_log and name in scheduler.log_placeholders:
+        fix = Fix.say(line.replace(variable[0], scheduler.log_placeholders[name]))
     else:
-        fix = Fix.say(f"write the value itself, or submit with: sbatch {arguments} SCRIPT")
-    message = f"No shell reads this line, so sbatch uses {variable[0]} as literal text."
-    yield script.finding(SBATCH_VARIABLE_IN_DIRECTIVE, number, "#SBATCH", message, fix, _severity([line]))
+        fix = Fix.say(f"write the value itself, or submit with: {scheduler.submit_command} {arguments} SCRIPT")
+    is_in_folder = is_log and "/" in arguments[variable.start() :]
+    is_harmful = is_in_folder or any(setting.name not in _COSMETIC for setting in read.settings)
+    if scheduler is not SLURM and (is_log or not read.settings):
+        # Torque expands variables in the paths of logs, and so do some sites of the others.
+        return
+    message = f"No shell reads this line, so {scheduler.submit_command} uses {variable[0]} as literal text."
+    severity: Severity = "error" if is_harmful else "warning"
+    yield script.finding(SBATCH_VARIABLE_IN_DIRECTIVE, number, scheduler.prefix, message, fix, severity)
 
 
-def _severity(lines: Iterable[str]) -> Severity:
-    """Return "warning" if the directives set only the job's name, comment or mail, because it runs without those."""
-    names = (word.text for line in lines for word in directive_words(line, 0) if word.text.startswith("-"))
-    return "warning" if all(re.match(r"--(job-name|comment|mail)|-J", name) for name in names) else "error"
+def _report_refusal(script: Script, refusal: Refusal) -> Iterator[Finding]:
+    directive = re.sub(r"\s#.*", "", script.directives.active.get(refusal.line, ""))
+    if "$" in directive and script.scheduler is SLURM:
+        # That line has a finding of its own, which names the cause.
+        return
+    message, is_certain = refusal.message, refusal.is_certain
+    if _TO_BE_FILLED_IN.search(directive[len(script.scheduler.prefix) :]):
+        message, is_certain = f"{message} It looks like a placeholder that is still to be filled in.", False
+    severity: Severity = "error" if is_certain else "warning"
+    yield script.finding(SBATCH_OPTION_INVALID, refusal.line, refusal.option, message, Fix.say(refusal.fix), severity)
+
+
+def _check_repeats(script: Script) -> Iterator[Finding]:
+    """Report an option that a later directive sets to something else."""
+    submission = script.directives.read(script.directives.active)
+    last: dict[str, Setting] = {}
+    for setting in reversed(submission.settings) if submission.has_counts and script.scheduler is SLURM else ():
+        if (later := last.setdefault(setting.name, setting)).value != setting.value and setting.name != "mail-type":
+            message = f"Line {later.line} sets --{setting.name} again, and only the last value counts."
+            fix = Fix.say("keep one of the two lines")
+            yield script.finding(SBATCH_DIRECTIVE_IGNORED, setting.line, setting.name, message, fix, "warning")
+
+
+def _check_units(script: Script) -> Iterator[Finding]:
+    time = script.allocation.options.get("time")
+    if time and re.fullmatch(r"(12|24|36|48|72|96):00", time.value.text):
+        message = f"Slurm reads {time.value.text} as minutes and seconds."
+        yield script.finding(UNIT_MISSING, time.line, "time", message, Fix.say(f"write {time.value.text}:00 for hours"))
+    for name in ("mem", "mem_per_cpu", "mem_per_gpu"):
+        option = script.allocation.options.get(name)
+        if option and (amount := option.value.number):
+            # Half a gigabyte for each of many CPUs is a real request.
+            limit = _TOO_FEW_MEGABYTES // 8 if name == "mem_per_cpu" else _TOO_FEW_MEGABYTES
+            if amount <= limit or script.scheduler is not SLURM:
+                unit, suffix = ("megabyte", "G") if script.scheduler is SLURM else ("byte", "gb")
+                message = f"With no unit, {script.scheduler.name} reads this as {counted(amount, unit)}."
+                fix = Fix.say(f"write {amount}{suffix}, if gigabytes are meant")
+                yield script.finding(UNIT_MISSING, option.line, name.replace("_", "-"), message, fix)

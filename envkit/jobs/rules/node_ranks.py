@@ -16,9 +16,12 @@ from envkit.rules.shared import RENDEZVOUS_TIMEOUT
 MISSING_SRUN = Rule(
     id="missing-srun",
     family=Family.JOBS,
-    meaning="A launcher for several nodes is started without `srun`.",
+    meaning="A launcher for several nodes is started without `srun`, or its like under PBS or LSF.",
     harm="A batch script runs on the first node only. The launcher there waits for the other nodes until it times out.",
-    remedy="Start the launcher with `srun`, with one task on each node.",
+    remedy=(
+        "Start the launcher with `srun`, with one task on each node. Under PBS use `mpiexec` or `pbsdsh`, and under "
+        "LSF `blaunch` or `jsrun`."
+    ),
 )
 NODE_RANK_CONSTANT = Rule(
     id="node-rank-constant",
@@ -68,8 +71,10 @@ def _missing_hostfile(context: LaunchContext) -> Finding:
         "trains on its own node only. Put `deepspeed_multinode_launcher: standard` under deepspeed_config in the YAML"
     )
     if launch.place.spawner:
-        return context.corrected(HOSTFILE_INVALID, f"{message}.", with_rank_per_node(launch))
-    return context.corrected(MISSING_SRUN, f"{message}, and start it on every node.", with_rank_per_node(launch))
+        return context.corrected(HOSTFILE_INVALID, f"{message}.", with_rank_per_node(launch, context.script.scheduler))
+    return context.corrected(
+        MISSING_SRUN, f"{message}, and start it on every node.", with_rank_per_node(launch, context.script.scheduler)
+    )
 
 
 def _check_rank_option(context: LaunchContext) -> Iterator[Finding]:
@@ -77,14 +82,21 @@ def _check_rank_option(context: LaunchContext) -> Iterator[Finding]:
     rank = topology.node_rank
     if rank and (literal := re.search(r"\$\{?\w+\}?|\$\(.*", rank.value.text)):
         message = f"The launcher gets the literal text {literal[0]} for --{launch.rank_option}: no shell expands it."
-        yield context.corrected(NODE_RANK_UNEXPANDED, message, with_rank_per_node(launch), line=rank.line)
+        yield context.corrected(
+            NODE_RANK_UNEXPANDED, message, with_rank_per_node(launch, context.script.scheduler), line=rank.line
+        )
     elif topology.starts_other_nodes:
         return
     elif not launch.place.spawner and (topology.nodes or 0) > 1 and script.is_batch_job:
-        may_start_others = script.unfollowed or any(other.launcher and other.place.spawner for other in script.launches)
+        others = (other.launcher and other.place.spawner for other in script.launches)
+        is_unsure = any(not command.has_ended for command in script.unfollowed)
+        may_start_others = is_unsure or launch.place.is_wrapped or any(others)
         if script.allocation.nodes != 1 and not may_start_others and not launch.situation.uncertain:
-            message = f"The launcher waits for {topology.nodes} nodes, but a batch script runs on the first node only."
-            yield context.corrected(MISSING_SRUN, message, with_rank_per_node(launch))
+            message = (
+                f"The launcher waits for {topology.nodes} nodes, but {script.scheduler.name} runs a job script on the "
+                "first node only."
+            )
+            yield context.corrected(MISSING_SRUN, message, with_rank_per_node(launch, context.script.scheduler))
     elif (
         context.is_on_several_nodes and topology.rendezvous_backend == "static" and not launch.options.get("standalone")
     ):
@@ -93,7 +105,7 @@ def _check_rank_option(context: LaunchContext) -> Iterator[Finding]:
 
 def _check_constant_rank(context: LaunchContext) -> Iterator[Finding]:
     launch, rank = context.launch, context.topology.node_rank
-    option, correction = f"--{launch.rank_option}", with_rank_per_node(launch)
+    option, correction = f"--{launch.rank_option}", with_rank_per_node(launch, context.script.scheduler)
     if rank and rank.value.text == BATCH_RANK:
         message = f"The batch shell expands the value of {option} before srun starts, so it is 0 on every node."
         yield context.corrected(NODE_RANK_CONSTANT, message, correction, line=rank.line)

@@ -29,7 +29,7 @@ def check_rendezvous(context: LaunchContext) -> Iterator[Finding]:
         return
     launch, topology = context.launch, context.topology
     address, backend = topology.address, topology.rendezvous_backend
-    correction = with_address(launch, is_static=backend == "static")
+    correction = with_address(launch, context.script.scheduler, is_static=backend == "static")
     same_network, standalone = launch.options.get("same_network"), launch.options.get("standalone")
     has_host = address and address.value.text.partition(":")[0]
     if same_network and backend == "c10d":

@@ -40,7 +40,7 @@ _NO_EFFECT = {
 
 def check_variables(script: Script, program_text: str) -> Iterator[Finding]:
     """Check each assignment. `program_text` is the code of the training programs, which may read any variable."""
-    script_text = "".join(source.text for source in script.sources)
+    script_text = script.text
     for name, value in script.assignments:
         if name == "NCCL_DEBUG":
             if value.text and value.is_known and value.text.upper() not in (*NCCL_DEBUG_LEVELS, "NONE"):

@@ -1,18 +1,17 @@
-"""Expanding variables, quotes and arithmetic in a parse tree, as the shell would. Nothing is run."""
+"""Expanding variables, quotes and arithmetic in shell text, as the shell would. Nothing is run."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from envkit.jobs.shell.words import OWN_HOST, UNKNOWN, Word, arithmetic
+from envkit.jobs.shell.lexing import CAT_OF_HERE_DOCUMENT, parts_of
+from envkit.jobs.shell.words import HOME_FOLDER, OWN_HOST, UNKNOWN, Word, arithmetic
 
-_EXPANSIONS = ("simple_expansion", "expansion", "arithmetic_expansion", "command_substitution")
-_QUOTED_ESCAPE = r'\\(?:\n|([$`"\\]))'
-_PARAMETER = re.compile(r"\$\{?(#(?=\w))?(\w+|[@*])(?:\[([^\]]*)\])?(?:(:?[-=?])(.*?))?\}?", re.DOTALL)
+_PARAMETER = re.compile(r"\$\{?(#(?=\w))?(\w+|[@*#])(?:\[([^\]]*)\])?(?:(:?[-=?])(.*?))?\}?", re.DOTALL)
 
 
 class Code:
@@ -39,6 +38,15 @@ class Code:
         return self.between(node.start_byte, node.end_byte)
 
 
+class MissingElement(NamedTuple):
+    """A read past the end of an array."""
+
+    array: str
+    position: int
+    length: int
+    line: int
+
+
 @dataclass(kw_only=True)
 class Variables:
     # Every value is stored as an array, so a plain variable has one element. "@" holds the positional parameters.
@@ -48,6 +56,10 @@ class Variables:
     unset: set[str] = field(default_factory=set)
     # True in a shell that srun, mpirun or ssh started.
     per_task: bool = False
+    # Assume that the job inherits none of the variables for which the script has a default, as in ${NAME:-DEFAULT}.
+    takes_defaults: bool = False
+    # All copies share this list.
+    missing_elements: list[MissingElement] = field(default_factory=list)
 
     def copy(self) -> "Variables":
         return replace(self, values=dict(self.values), exported=set(self.exported), unset=set(self.unset))
@@ -65,6 +77,11 @@ class Variables:
     def get(self, name: str) -> Word | None:
         return next(iter(self.values.get(name, ())), None)
 
+    @property
+    def folder(self) -> str:
+        """The shell's working folder."""
+        return (self.get("PWD") or Word.at(UNKNOWN, 0)).text
+
 
 class _Part(NamedTuple):
     """An expanded part of a shell word."""
@@ -76,85 +93,110 @@ class _Part(NamedTuple):
 
 
 class Expander:
-    def __init__(self, code: Code, variables: Variables) -> None:
-        self.code, self.variables = code, variables
+    """Expands words, which it gets as they are typed."""
 
-    def joined(self, node: Node) -> Word:
-        """Expand a node to one word, as the shell expands the right side of an assignment."""
-        return Word.join(Word.join(part.words, " ") for part in self._parts(node))
+    def __init__(self, variables: Variables) -> None:
+        self._variables = variables
 
-    def fields(self, node: Node) -> list[Word]:
-        """Expand a node as a command's argument, which may give any number of words."""
+    def joined(self, source: Word) -> Word:
+        """Expand to one word, as the shell expands the right side of an assignment."""
+        return _joined(self._parts(source))
+
+    def fields(self, source: Word) -> list[Word]:
+        """Expand a command's argument, which may give any number of words."""
         done: list[Word] = []
         current: Word | None = None
-        for part in self._parts(node):
+        for part in self._parts(source):
             for piece in _pieces(part):
                 if piece is not None:
                     current = Word.join([current or Word(), piece])
                 elif current is not None:
-                    done, current = [*done, current], None
+                    done.append(current)
+                    current = None
         return done if current is None else [*done, current]
 
-    def here_document(self, body: Node) -> Word:
-        parts = self._interpolated(body, body.start_byte, body.end_byte, r"\\(?:\n|([$`\\]))")
-        return Word.join(Word.join(part.words, " ") for part in parts)
+    def here_document(self, body: Word) -> Word:
+        """Expand the text of a here-document. Each value takes the line on which it is used."""
+        parts = []
+        for typed in parts_of(body, is_quoted=True):
+            value = _joined([self._quoted_part(typed, escapable="$`\\")])
+            parts.append(Word.at(value.text, typed.line) if typed.text[0] in "$`" else value)
+        return Word.join(parts)
 
-    def _parts(self, node: Node) -> Iterator[_Part]:
-        source = self.code.of(node)
-        if node.type in ("concatenation", "command_name"):
-            for child in node.children:
-                yield from self._parts(child)
-        elif node.type == "string":
-            yield from self._interpolated(node, node.start_byte + 1, node.end_byte - 1, _QUOTED_ESCAPE)
-        elif node.type == "raw_string":
-            yield _Part([source[1:-1]])
-        elif node.type in _EXPANSIONS:
-            # tree-sitter-bash may include the whitespace before an expansion in its node.
-            blanks = len(source.text) - len(source.text.lstrip())
-            yield _Part(self._expansion(node, source[blanks:]), is_split=True)
-        elif node.type in ("word", "number", "variable_name", "extglob_pattern", "test_operator") or not node.is_named:
-            yield _Part([source.unescape(r"\\(?:\n|(.))")])
-        else:
-            yield _Part([Word.at(UNKNOWN, source.line)])
+    def _parts(self, source: Word) -> Iterator[_Part]:
+        if re.match(r"~(/|$)", source.text):
+            yield _Part([self._variables.get("HOME") or Word.at(HOME_FOLDER, source.line)])
+            source = source[1:]
+        for typed in parts_of(source):
+            text = typed.text
+            if text[0] == '"':
+                inside = list(parts_of(typed[1:-1], is_quoted=True))
+                yield from (
+                    (self._quoted_part(part, escapable='$`"\\') for part in inside) if inside else [_Part([Word()])]
+                )
+            elif text[0] == "'":
+                yield _Part([typed[1:-1]])
+            elif text[0] == "\\":
+                yield _Part([] if text == "\\\n" else [typed[1:]])
+            elif len(text) > 1 and text[0] in "$`<>":
+                yield _Part(self._expansion(typed), is_split=True)
+            else:
+                yield _Part([typed])
 
-    def _interpolated(self, node: Node, start: int, end: int, escape: str) -> Iterator[_Part]:
-        """Expand a double-quoted string or a here-document. `escape` matches its backslash escapes."""
-        for child in (child for child in node.children if child.type in _EXPANSIONS):
-            begin = child.start_byte + len(re.match(rb"(?:\s|\\\n)*", child.text or b"")[0])  # type: ignore[index]
-            if begin > start:
-                yield _Part([self.code.between(start, begin).unescape(escape)])
-            yield _Part(self._expansion(child, self.code.between(begin, child.end_byte)))
-            start = child.end_byte
-        if start < end or not any(child.type in _EXPANSIONS for child in node.children):
-            yield _Part([self.code.between(start, end).unescape(escape)])
+    def _quoted_part(self, typed: Word, *, escapable: str) -> _Part:
+        text = typed.text
+        if text == "\\\n":
+            return _Part([Word()])
+        if len(text) > 1 and text[0] in "$`":
+            words = self._expansion(typed)
+            # An empty "${ARRAY[@]}" gives no argument at all, and any other empty value gives an empty one.
+            return _Part(words if words or "@" in text else [Word()])
+        return _Part([typed[1:] if text[0] == "\\" and text[1:] and text[1] in escapable else typed])
 
-    def _expansion(self, node: Node, source: Word) -> list[Word]:
-        text, unknown = source.text, [Word.at(UNKNOWN, source.line)]
-        if node.type == "arithmetic_expansion" or text.startswith("$(("):
+    def _expansion(self, source: Word) -> list[Word]:
+        text = source.text
+        if text.startswith(("$((", "$[")):
             return [Word.at(self.calculate(text[3:-2] if text.startswith("$((") else text[2:-1]), source.line)]
-        if node.type == "command_substitution":
-            inner = text.removeprefix("$(").strip("`) ")
-            if inner.startswith("expr "):
-                return [Word.at(self.calculate(inner[5:].replace("\\*", "*")), source.line)]
-            is_own_host = self.variables.per_task and re.fullmatch(r"hostname( -\w+)*", inner)
-            return [Word.at(OWN_HOST, source.line)] if is_own_host else unknown
-        return self._parameter(node, source)
+        if text.startswith(("$(", "`")):
+            return [self._output(source)]
+        return self._parameter(source)
 
-    def _parameter(self, node: Node, source: Word) -> list[Word]:
+    def _output(self, source: Word) -> Word:
+        """Return what a command substitution prints, for the few commands whose output is certain."""
+        if document := CAT_OF_HERE_DOCUMENT.fullmatch(source.text):
+            body = source[document.start("body") : document.end("body")]
+            return body if document["quote"] else self.here_document(body)
+        command, output = source.text.removeprefix("$(").strip("`) \n"), UNKNOWN
+        if command.startswith("expr "):
+            output = self.calculate(command[5:].replace("\\*", "*"))
+        elif re.fullmatch(r"hostname( -\w+)*", command) and self._variables.per_task:
+            output = OWN_HOST
+        elif re.fullmatch(r"pwd( -[LP])?", command):
+            output = self._variables.folder
+        elif found := re.fullmatch(r"(?:which|command -v) ([\w.-]+)", command):
+            output = f"{UNKNOWN}/{found[1]}"
+        return Word.at(output, source.line)
+
+    def _parameter(self, source: Word) -> list[Word]:
         """Expand $NAME, ${NAME[INDEX]}, ${#NAME[@]} or ${NAME:-DEFAULT}. Any other form is unknown."""
         text, unknown = source.text, [Word.at(UNKNOWN, source.line)]
         if not (match := _PARAMETER.fullmatch(text)):
             return unknown
         length, name, index, operator, _ = match.groups()
+        if name == "#":
+            length, name, index = "#", "@", "@"
         if name.isdigit():
-            arguments = self.variables.values.get("@")
+            arguments = self._variables.values.get("@")
             words = arguments[int(name[:9]) - 1 : int(name[:9])] if arguments is not None and name != "0" else None
         else:
-            words = self.variables.values.get(name.replace("*", "@"), [] if name in self.variables.unset else None)
+            words = self._variables.values.get(name.replace("*", "@"), [] if name in self._variables.unset else None)
         if words is None:
             # The script does not set this variable, but may inherit it from the shell that submits the job. So its
             # value is unknown, even in ${NAME:-DEFAULT}.
-            return unknown
+            is_the_schedulers = name.startswith(("SLURM_", "PBS_", "LSB_"))
+            if not operator or not self._variables.takes_defaults or is_the_schedulers:
+                return unknown
+            words = []
         if length:
             return (
                 [Word.at(str(len(words)), source.line)] if index == "@" and all(w.is_known for w in words) else unknown
@@ -163,20 +205,29 @@ class Expander:
             position = self.calculate(index or "0")
             # An array element of unknown value may expand to several words, so the indexes after it are uncertain.
             is_sure = position.isdigit() and all(word.text != UNKNOWN for word in words[: int(position)])
+            if is_sure and index and not operator and 0 < len(words) <= int(position):
+                self._variables.missing_elements.append(MissingElement(name, int(position), len(words), source.line))
             words = words[int(position) :][:1] if is_sure else unknown
         if operator and not any(word.text for word in words):
-            defaults = [child for child in node.named_children[1:] if "?" not in operator]
-            return [Word.join(map(self.joined, defaults))] if defaults else unknown
+            if "?" in operator:
+                return unknown
+            words = [self.joined(source[match.start(5) : match.end(5)])]
+            if "=" in operator:
+                self._variables.values[name] = words
         return [Word.join(words, " ")] if "*" in (name, index) else words
 
     def calculate(self, expression: str) -> str:
         """Return the value of an arithmetic expression, or UNKNOWN."""
 
         def value(match: re.Match[str]) -> str:
-            word = self.variables.get(match[1])
+            word = self._variables.get(match[1])
             return word.text if word else UNKNOWN
 
         return arithmetic(re.sub(r"\$?\{?([A-Za-z_]\w*)\}?", value, expression.replace('"', "")))
+
+
+def _joined(parts: Iterable[_Part]) -> Word:
+    return Word.join(Word.join(part.words, " ") for part in parts)
 
 
 def _pieces(part: _Part) -> Iterator[Word | None]:

@@ -66,6 +66,26 @@ def parse_options(words: Sequence[Word], flags: Collection[str]) -> Options:
     return Options(given=given, incomplete=incomplete)
 
 
+def parse_python_options(words: Sequence[Word]) -> Options:
+    """Read the interpreter's own options. They end at the script, or at -c or -m, whose value starts `rest`."""
+    given: dict[str, Option] = {}
+    index = 0
+    while index < len(words) and words[index].text.startswith("-"):
+        word = words[index]
+        index += 1
+        if word.text.startswith("--") or word.text == "-":
+            given[word.text.lstrip("-").partition("=")[0]] = Option(value=Word(), line=word.line)
+            continue
+        for end, letter in enumerate(word.text[1:], 2):
+            given[letter] = Option(value=Word(), line=word.line)
+            if letter in "cm":
+                return Options(given=given, rest=[*([word[end:]] if word.text[end:] else []), *words[index:]])
+            if letter in "WX":
+                index += not word.text[end:]
+                break
+    return Options(given=given, rest=words[index:])
+
+
 def find_argument(words: Sequence[Word], *names: str) -> Option | None:
     """Find a long option anywhere among the words. This is for the training program, whose options are not known."""
     for index, word in enumerate(words):

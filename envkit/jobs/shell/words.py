@@ -15,7 +15,10 @@ BATCH_RANK = "\ue001"
 TASK_RANK = "\ue002"
 # The output of `hostname` in a task, which differs from node to node.
 OWN_HOST = "\ue003"
-_PLACEHOLDER = re.compile("[\ue000-\ue003]")
+# The folder from which the job is submitted, and the user's home folder.
+SUBMIT_FOLDER = "\ue004"
+HOME_FOLDER = "\ue005"
+PLACEHOLDER = re.compile("[\ue000-\ue005]")
 _MAX_WORD_LENGTH = 200_000
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -63,11 +66,15 @@ class Word:
 
     @property
     def is_known(self) -> bool:
-        return not _PLACEHOLDER.search(self.text)
+        return not PLACEHOLDER.search(self.text)
 
     @property
     def number(self) -> int | None:
         return int(self.text) if re.fullmatch(r"[0-9]{1,9}", self.text) else None
+
+    def split_lines(self) -> list["Word"]:
+        """Return the lines that are not empty."""
+        return [self[found.start() : found.end()] for found in re.finditer(r".+", self.text)]
 
     def unescape(self, pattern: str) -> "Word":
         """Return the word with each match of the pattern replaced by its first group."""
@@ -79,8 +86,14 @@ class Word:
 
 
 def printable(text: str) -> str:
-    """Return the text with "..." for each placeholder."""
-    return _PLACEHOLDER.sub("...", text)
+    """Return the text as people would write it, with "..." for each value that is not known."""
+    text = text.replace(f"{SUBMIT_FOLDER}/", "").replace(SUBMIT_FOLDER, ".").replace(HOME_FOLDER, "~")
+    return PLACEHOLDER.sub("...", text)
+
+
+def absolute(path: str, folder: str) -> str:
+    """Return the path as seen from a working folder. A path that starts with a placeholder may be absolute already."""
+    return path if path.startswith("/") or PLACEHOLDER.match(path) else f"{folder}/{path}"
 
 
 def arithmetic(expression: str) -> str:

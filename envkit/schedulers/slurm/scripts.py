@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from envkit.errors import EnvkitError
-from envkit.schedulers.interface import JobPlan, Scheduler, TaskLayout, TaskVariables
+from envkit.schedulers.planning import JobPlan, Planner, TaskLayout, TaskVariables
 from envkit.schedulers.slurm.options import CPU_OPTIONS, MEMORY_OPTIONS, Option, parse_options, with_defaults
 from envkit.site_file import Jobs
 
@@ -28,7 +28,7 @@ _SURVEY = (
 )
 
 
-class Slurm(Scheduler):
+class SlurmPlanner(Planner):
     variables = TaskVariables(
         job_id="SLURM_JOB_ID",
         node_count="SLURM_NNODES",

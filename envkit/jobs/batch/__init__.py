@@ -1,0 +1,1 @@
+"""Reading what a script asks its scheduler for."""

@@ -1,0 +1,159 @@
+"""The project around a job script, in which lint looks for the files that the script names.
+
+lint cannot know from which folder the job is submitted, nor whether the job runs on this machine. So a file is also
+looked for under the end of its path, and each result says how sure it is.
+"""
+
+import copy
+import os
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from envkit.files import STDIN, list_folder, read_head
+from envkit.jobs.shell.words import HOME_FOLDER, PLACEHOLDER, SUBMIT_FOLDER, absolute
+
+MAX_ENTRIES = 50_000
+# A folder with more entries than this holds data, and is not searched.
+_MAX_ENTRIES_OF_A_FOLDER = 3000
+_MARKS_A_ROOT = (".git", ".hg", "pyproject.toml", "setup.py")
+_MARKS_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+_NOT_SEARCHED = ("node_modules", "__pycache__", "site-packages")
+_MAY_SET_VARIABLES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs", ".lsf", ".job", ".md", ".py", ".env", "Makefile")
+
+
+@dataclass(frozen=True)
+class Found:
+    path: Path
+    # False if the job may use another file, such as a copy of this one on another machine.
+    is_exact: bool
+    # Other files of the project fit as well.
+    is_ambiguous: bool = False
+
+
+def walk(top: Path) -> Iterator[Path]:
+    """Yield the files and folders under a folder, shallow ones first. Hidden folders and environments are left out."""
+    waiting = deque([top])
+    while waiting:
+        folder = waiting.popleft()
+        names = list_folder(folder)
+        if len(names) <= _MAX_ENTRIES_OF_A_FOLDER and _MARKS_AN_ENVIRONMENT.isdisjoint(names):
+            for path in (folder / name for name in names):
+                yield path
+                is_searched = not path.name.startswith(".") and path.name not in _NOT_SEARCHED
+                if is_searched and os.path.isdir(path) and not os.path.islink(path):
+                    waiting.append(path)
+
+
+def project_root(script: Path, working_folder: Path) -> Path:
+    """Return the top folder of the script's repository, or else the working folder if the script is below it."""
+    folder, here = Path(os.path.abspath(script)).parent, Path(os.path.abspath(working_folder))
+    below_home = [path for path in (folder, *folder.parents[:-1]) if not Path.home().is_relative_to(path)]
+    for marker in _MARKS_A_ROOT:
+        if root := next((path for path in below_home if os.path.lexists(path / marker)), None):
+            return root
+    return here if here in below_home else folder
+
+
+class FileIndex:
+    """The files and folders of a project, by name. They are listed only when first needed."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        paths = defaultdict(list)
+        for _, path in zip(range(MAX_ENTRIES), walk(self.root), strict=False):
+            paths[path.name].append(path)
+        return dict(paths)
+
+    def ending_with(self, parts: Sequence[str]) -> list[Path]:
+        """Return the paths whose last parts are these."""
+        named = self._by_name.get(parts[-1], []) if parts else []
+        return [path for path in named if list(path.parts[-len(parts) :]) == list(parts)]
+
+    @cached_property
+    def has_python(self) -> bool:
+        return any(name.endswith(".py") for name in self._by_name)
+
+    @cached_property
+    def variables_set(self) -> set[str]:
+        """The variables that some file of the project may pass to a job. Another job script passes none."""
+        paths = (path for name, paths in self._by_name.items() if name.endswith(_MAY_SET_VARIABLES) for path in paths)
+        texts = (read_head(path, 2**16) for path in paths)
+        submitting = (
+            text
+            for text in texts
+            if re.search(rb"(?m)^[^#\n]*\b(sbatch|qsub|bsub)\b", text) or b"\n#SBATCH" not in text
+        )
+        pattern = re.compile(rb"""(?<![\w$-])(\w+)(?:=|["']\]? ?[:=])|(?:export|for) +(\w+)""")
+        return {(one or other).decode() for text in submitting for one, other in pattern.findall(text)}
+
+
+class Project:
+    def __init__(self, script: Path, index: FileIndex) -> None:
+        self.index = index
+        folder = Path.cwd() if script == STDIN else Path(os.path.abspath(script)).parent
+        inside = [path for path in folder.parents if path.is_relative_to(index.root)]
+        # The folders from which the job may be submitted, most likely first.
+        self.submit_folders = list(dict.fromkeys([folder, Path.cwd(), *inside, *folder.parents[:2], index.root.parent]))
+
+    def submitted_where(self, path: str, folder: str) -> "Project":
+        """Return the project with only those submit folders from which this path exists, if there are any."""
+        narrowed = copy.copy(self)
+        if absolute(path, folder).startswith(SUBMIT_FOLDER) and (places := self.places(path, folder)):
+            fitting = [base for base, place in zip(self.submit_folders, places, strict=True) if os.path.exists(place)]
+            narrowed.submit_folders = fitting or self.submit_folders
+        return narrowed
+
+    def places(self, path: str, folder: str) -> list[Path]:
+        """Return where on this machine a path may lead, if the shell's working folder is `folder`."""
+        start, slash, rest = absolute(path, folder).partition("/")
+        if PLACEHOLDER.search(rest) or re.search(r"[*?{\n]", rest) or len(rest) > 4000:
+            return []
+        bases = {SUBMIT_FOLDER: self.submit_folders, HOME_FOLDER: [Path.home()], "": [Path("/")] if slash else []}
+        return [Path(os.path.normpath(base / rest.lstrip("/"))) for base in bases.get(start, [])]
+
+    def find(self, path: str, folder: str) -> Found | None:
+        """Return the file or folder that a path of the script refers to."""
+        if not path:
+            return None
+        if exact := next(filter(os.path.exists, self.places(path, folder)), None):
+            return Found(exact, is_exact=True)
+        parts = known_ending(absolute(path, folder))
+        for length in range(len(parts), 0, -1):
+            matches = self.index.ending_with(parts[-length:])
+            near = [match for match in matches if match.parents[length - 1] in self.submit_folders]
+            # Where the path goes on to the left, it stands for a copy of one of the folders that a job starts from.
+            is_whole = length >= min(len(parts), len(known_ending(path))) or length > 1
+            if near or (is_whole and len(matches) == 1):
+                return Found((near or matches)[0], is_exact=False)
+            if matches and is_whole:
+                return Found(matches[0], is_exact=False, is_ambiguous=True)
+        return None
+
+    def find_file(self, path: str, folder: str) -> Found | None:
+        found = self.find(path, folder)
+        return found if found and not found.is_ambiguous and os.path.isfile(found.path) else None
+
+
+def known_ending(path: str) -> list[str]:
+    """Return the last parts of a path, back to the first one that is not known."""
+    parts: list[str] = []
+    for part in path.split("/"):
+        if part == ".." and parts:
+            parts.pop()
+        elif PLACEHOLDER.search(part) or re.search(r"[*?{]", part):
+            parts = []
+        elif part not in ("", ".", ".."):
+            parts.append(part)
+    return parts
+
+
+def as_shown(path: Path) -> Path:
+    """Return a path relative to the current folder, if it is below that."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,191 @@
+"""Checking that the launcher, Python and the user's program accept their arguments."""
+
+import difflib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from envkit.jobs.installed import Installed
+from envkit.jobs.launchers.names import Launcher
+from envkit.jobs.programs.parameters import Signature, rejection_of
+from envkit.jobs.programs.reading import Program
+from envkit.jobs.rules.context import LaunchContext
+from envkit.jobs.shell.words import UNKNOWN, Word, printable
+from envkit.jobs.vocabulary import flags_of, options_with_values
+from envkit.rules import Finding, Fix, Severity
+from envkit.rules.shared import BAD_ARGUMENTS
+
+_PYTHON_OPTIONS = {*"bBcdEhiImOPqRsStuvVWxX3", "", "help", "version", "check-hash-based-pycs"}
+_NUMBERS = ("nproc_per_node", "nnodes", "node_rank", "num_gpus", "num_processes", "num_machines", "machine_rank")
+# Options of torch.distributed.launch, and of releases before those that envkit's vocabulary describes.
+_OF_OLDER_RELEASES = ("use_env", "fp16", "use_mps_device", "ipex", "use_xpu", "num_cpu_threads_per_process")
+
+
+def check_launcher_arguments(context: LaunchContext) -> Iterator[Finding]:
+    launch = context.launch
+    if not launch.launcher:
+        yield from _check_python_options(context)
+        return
+    known = [*flags_of(launch.program), *options_with_values(launch.program)]
+    # A word of unknown value may be the program, and the options after it are then the program's.
+    values = {position for option in launch.options.given.values() for position in option.positions}
+    end = next(
+        (i for i, word in enumerate(launch.words) if word.text == UNKNOWN and i not in values), len(launch.words)
+    )
+    for name, option in launch.options.given.items():
+        if option.positions.start > end:
+            continue
+        is_known = name in _OF_OLDER_RELEASES or any(other.startswith(name) for other in known)
+        if not is_known and re.fullmatch(r"\w+", name):
+            similar = difflib.get_close_matches(name.lower(), known, 1, cutoff=0.85)
+            message = f"{launch.program} has no option --{name}" + (
+                "." if similar else " in the release that envkit knows."
+            )
+            fix = Fix.say(f"write --{similar[0]}" if similar else "if it is your program's, put it after the program")
+            # Accelerate has had many options whose names are close to each other.
+            is_proved = similar and not name.startswith(("fsdp", "megatron", "fp8", "parallelism", "mpirun"))
+            yield context.finding(
+                BAD_ARGUMENTS, message, fix, line=option.line, severity=None if is_proved else "warning"
+            )
+        elif name in options_with_values(launch.program) and not option.value.text and name in _NUMBERS:
+            message = f"{launch.program} gets no value for --{name}."
+            yield context.finding(BAD_ARGUMENTS, message, Fix.say("give it a value"), line=option.line)
+    if launch.launcher is not Launcher.ACCELERATE:
+        yield from _check_abbreviations(context, known)
+
+
+def _check_python_options(context: LaunchContext) -> Iterator[Finding]:
+    launch = context.launch
+    if launch.command.name.endswith("ipython"):
+        return
+    for name, option in launch.options.given.items():
+        if name not in _PYTHON_OPTIONS and Word.at(name, 0).is_known:
+            message = f"Python itself gets the option {'-' * min(len(name), 2)}{name}, and refuses it."
+            fix = Fix.say("put the option after the name of the program")
+            yield context.finding(BAD_ARGUMENTS, message, fix, line=option.line)
+            return
+    target = launch.target
+    if target and launch.runs_module and re.search(r"/|\.py$", target.text) and target.is_known:
+        module = target.text.removeprefix("./").removesuffix(".py")
+        message = f"-m takes the name of a module, and {target.text} is a path."
+        fix = Fix.say(f"write -m {module.replace('/', '.')}, or leave -m out")
+        # Python imports a.b before it finds that a.b.py is no module, and accepts a/b.
+        yield context.finding(BAD_ARGUMENTS, message, fix, line=target.line, severity="warning")
+
+
+def _check_abbreviations(context: LaunchContext, known: Sequence[str]) -> Iterator[Finding]:
+    """Report an option of the program that the launcher's argparse takes for an abbreviation of several of its own."""
+    if any(word.text == "--" for word in context.launch.words):
+        return
+    # torchrun has each option in two spellings, and Python before 3.12 counts those as two.
+    has_two_spellings = context.launch.launcher is Launcher.TORCHRUN
+    for word in context.arguments:
+        name = word.text.partition("=")[0].removeprefix("--")
+        matches = [other for other in known if other.startswith(name) and len(other) > 1]
+        is_abbreviation = word.text.startswith("--") and name and name not in known and "_" not in name
+        if is_abbreviation and (len(matches) > 1 or (has_two_spellings and matches and "_" in matches[0])):
+            message = (
+                f"In many releases of Python, {context.launch.program} takes the program's --{name} for an "
+                f"ambiguous abbreviation of its own --{matches[0]}, and stops."
+            )
+            fix = Fix.say("put -- before the program's name, or rename its option")
+            yield context.finding(BAD_ARGUMENTS, message, fix, line=word.line, severity="warning")
+
+
+def check_program_arguments(
+    context: LaunchContext, signature: Signature, installed: Installed, severity: Severity
+) -> Iterator[Finding]:
+    """Try the arguments on the program's parser."""
+    arguments = context.arguments
+    name = context.program.module.path.name if context.program else ""
+    texts = [_as_the_program_gets_it(context, word.text) for word in arguments]
+    rank_option = _rank_option(context, installed)
+    if rank_option and not signature.allows_others and not any(map(signature.accepts, rank_option)):
+        launcher = "torch.distributed.launch" if context.launch.is_legacy else "deepspeed"
+        message = f"{launcher} passes {rank_option[0]} to {name}, which has no such option."
+        advice = "use torchrun" if context.launch.is_legacy else "pass --no_local_rank to deepspeed"
+        fix = Fix.say(f"{advice}, and read the variable LOCAL_RANK; or add the option to the program")
+        yield context.finding(BAD_ARGUMENTS, message, fix, severity=severity)
+    elif rank_option:
+        texts = [*(f"{option}=0" for option in rank_option if option in signature.options), *texts]
+    if rejection := rejection_of(signature, texts):
+        at_fault = rejection.argument
+        line = next((word.line for word in arguments if word.text.partition("=")[0] == at_fault), None)
+        given = {text.partition("=")[0] for text in texts}
+        similar = difflib.get_close_matches(at_fault, set(signature.options) - given, 1, cutoff=0.7)
+        if similar and at_fault.startswith("-") and not signature.accepts(at_fault):
+            fix = Fix.say(f"write {similar[0]}")
+        else:
+            fix = Fix.say(f"correct the arguments; `python {name} --help` lists them")
+        if re.search(r"(: '|arguments: )([A-Z][A-Z_]{2,}\b|[<{\[@%])", rejection.message):
+            # That looks like a placeholder, which something may fill in before the script runs.
+            severity = "warning"
+        message = f"{name} refuses its arguments: {printable(rejection.message)[:300]}"
+        yield _about_program(context, line, message, fix, severity)
+
+
+def check_option_names(context: LaunchContext, program: Program) -> Iterator[Finding]:
+    """Report near misses of the program's options. This needs no parser, and so serves where that is not known."""
+    in_source = set(program.findall(r"""["'](--[A-Za-z][\w-]+)[/"']"""))
+    given = {word.text.partition("=")[0]: word for word in context.arguments}
+    for name, word in given.items():
+        is_unknown = re.fullmatch(r"--[A-Za-z][\w-]+", name) and not any(
+            option.startswith(name) for option in in_source
+        )
+        close = difflib.get_close_matches(name, in_source - given.keys(), 1, 0.87) if is_unknown else []
+        if close and (not program.findall(rf"\b{name[2:].replace('-', '_')}\b") or _is_same_name(name, close[0])):
+            message = f"The program's source has an option {close[0]}, but no {name}."
+            yield _about_program(context, word.line, message, Fix.say(f"write {close[0]}"), "warning")
+
+
+def _is_same_name(one: str, other: str) -> bool:
+    return one.replace("_", "-") == other.replace("_", "-")
+
+
+def check_argument_text(context: LaunchContext, signature: Signature | None) -> Iterator[Finding]:
+    """Report arguments that the program accepts, and that are not what their author meant."""
+    parameters = (
+        {name: parameter for parameter in signature.parameters for name in parameter.names} if signature else {}
+    )
+    words = [*context.arguments, Word()]
+    last: dict[str, str] = {}
+    for word, following in itertools.pairwise(words):
+        name, equals, attached = word.text.partition("=")
+        value, parameter = attached if equals else following.text, parameters.get(name)
+        if re.search(r"[^\s-]--[a-z]", word.text) and len(set(word.lines)) > 1 and " " not in word.text:
+            message, fix = "With no space before the backslash, two arguments become one.", "add a space before it"
+        elif (variable := re.search(r"\$\{?([A-Z_]{3,})\b", word.text)) and not context.launch.place.is_wrapped:
+            if "RANK" in variable[1] and context.launch.launcher:
+                continue
+            message, fix = f"No shell expands ${variable[1]} here, so the program gets it as text.", "use double quotes"
+        elif parameter and parameter.convert is bool and value.lower() in ("false", "0", "no"):
+            message = f"The program reads {name} with type=bool, for which '{value}' is true, as any text is."
+            fix = "leave the option out, or make it a flag in the program"
+        elif parameter and not parameter.may_repeat and parameter.nargs != 0 and last.setdefault(name, value) != value:
+            message, fix = f"{name} is given twice, and only the last value counts.", "keep one of the two"
+        else:
+            continue
+        yield context.script.finding(BAD_ARGUMENTS, word.line, printable(name), message, Fix.say(fix), "warning")
+
+
+def _about_program(context: LaunchContext, line: int | None, message: str, fix: Fix, severity: Severity) -> Finding:
+    name = context.program.module.path.name if context.program else ""
+    return context.script.finding(BAD_ARGUMENTS, line or context.launch.line, name, message, fix, severity)
+
+
+def _as_the_program_gets_it(context: LaunchContext, text: str) -> str:
+    """A wrapper, or torchrun itself, may expand a variable that the shell has left."""
+    return UNKNOWN if "$" in text and (context.launch.place.is_wrapped or "local_rank" in text) else text
+
+
+def _rank_option(context: LaunchContext, installed: Installed) -> tuple[str, ...]:
+    """Return the spellings in which the launcher may give the program its local rank."""
+    launch = context.launch
+    if launch.options.incomplete or launch.options.get("use_env", "no_local_rank"):
+        return ()
+    if launch.is_legacy:
+        # The spelling changed in torch 2.0.
+        if installed.torch:
+            return ("--local-rank",) if installed.torch >= (2,) else ("--local_rank",)
+        return ("--local-rank", "--local_rank")
+    return ("--local_rank",) if launch.launcher is Launcher.DEEPSPEED else ()

@@ -1,0 +1,132 @@
+"""Shell code that is valid, and does something else than its author meant."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from envkit.jobs.launchers.programs import UTILITIES, is_known_program
+from envkit.jobs.launchers.script import Command, Script
+from envkit.jobs.rules.shell_code import SCRIPT_SYNTAX
+from envkit.rules import Family, Finding, Fix, Rule, Severity
+from envkit.rules.shared import PROGRAM_NOT_FOUND
+
+BACKGROUND_WITHOUT_WAIT = Rule(
+    id="background-without-wait",
+    family=Family.JOBS,
+    severity="warning",
+    meaning="The job starts its program in the background, and the script then ends.",
+    harm="The scheduler ends the job with its script, and kills the program.",
+    remedy="Put `wait` at the end of the script, or remove the `&`.",
+)
+
+_COMMON_COMMANDS = "python python3 srun source module export conda torchrun deepspeed accelerate mpirun mkdir".split()
+
+
+class _Slip(NamedTuple):
+    # Matches from the start of a line on which a statement begins.
+    pattern: str
+    message: str
+    fix: str
+    severity: Severity = "error"
+
+
+_SLIPS = (
+    _Slip(
+        r"(export +)?[A-Za-z_]\w* +=(?!=)",
+        "With a space before the =, this sets no variable.",
+        "remove the spaces around the =",
+    ),
+    _Slip(
+        r"""(export +)?[A-Za-z_]\w*= +["'$/\d]\S*\s*(#.*)?$""",
+        "With a space after the =, the variable is empty.",
+        "remove the space after the =",
+        "warning",
+    ),
+    _Slip(
+        r"(export +)?\$\{?\w+\}?=", "An assignment takes the variable's name without a $.", "remove the $", "warning"
+    ),
+    _Slip(r"for +\$", "A loop takes its variable's name without a $.", "remove the $"),
+    _Slip(
+        r"""(el)?if +(\[\[?[$"\w-]|\[ .*[^\s\]]\] *(;|$)(?<!\]\]))""",
+        "A test needs a space after its [ and before its ].",
+        "add the space",
+        "warning",
+    ),
+    _Slip(
+        r"""(el)?if +\[\[? +"?\$\{?\w+\}?"?[!=]?=\S+ +\]""",
+        "With no spaces around its operator, this test is always true.",
+        "put a space on each side of the operator",
+        "warning",
+    ),
+    _Slip(
+        r"""(\w+=\(|for +\w+ +in +)( *("[^",]*"|'[^',]*'|[\w.-]+), +){1,200}\S""",
+        "The shell separates the items of a list by spaces alone, so each comma becomes a part of its item.",
+        "remove the commas",
+        "warning",
+    ),
+    _Slip(
+        r"(bash +|sh +|\./)[^\s;]*bin/activate\b|source +conda +activate",
+        "This does not activate the environment in the job's own shell.",
+        "write source PATH/bin/activate, or conda activate NAME",
+        "warning",
+    ),
+)
+
+
+def check_slips(script: Script) -> Iterator[Finding]:
+    statements = (
+        "command",
+        "declaration_command",
+        "variable_assignment",
+        "if_statement",
+        "elif_clause",
+        "for_statement",
+    )
+    starts = dict(script.nodes(*statements, "ERROR"))
+    last_reached = max((command.line for command in script.commands), default=0)
+    for line, text in starts.items():
+        code = script.excerpt(line).strip()[:2000]
+        if not code.startswith(text.partition("\n")[0].strip()[:3]) or (
+            code.split()[:1] and code.split()[0] in UTILITIES - {"export", "source"}
+        ):
+            continue
+        if slip := next((slip for slip in _SLIPS if re.match(slip.pattern, code)), None):
+            severity: Severity = slip.severity if line <= last_reached else "warning"
+            yield script.finding(SCRIPT_SYNTAX, line, code.split()[0], slip.message, Fix.say(slip.fix), severity)
+    for command in script.commands:
+        yield from _check_name(script, command)
+        yield from _check_typography(script, command)
+    yield from _check_background(script)
+
+
+def _check_name(script: Script, command: Command) -> Iterator[Finding]:
+    """Report a command whose name is one slip of the finger from a common one."""
+    name = command.name
+    if not re.fullmatch(r"[A-Za-z]{4,12}3?", name) or name in (*_COMMON_COMMANDS, *UTILITIES):
+        return
+    if is_known_program(command.words[0]):
+        return
+    swapped = [known for known in _COMMON_COMMANDS if sorted(known) == sorted(name.lower())]
+    if close := swapped or difflib.get_close_matches(name.lower(), _COMMON_COMMANDS, 1, 0.87):
+        message, fix = f"There is probably no command {name}.", Fix.say(f"write {close[0]}")
+        yield script.finding(PROGRAM_NOT_FOUND, command.line, name, message, fix, "warning")
+
+
+def _check_typography(script: Script, command: Command) -> Iterator[Finding]:
+    """Report the dashes and quotes that a word processor or a web page puts in place of plain ones."""
+    for word in () if command.name in ("echo", "printf") else command.words:
+        if re.match("-?[\u2010-\u2015\u2212]-?[A-Za-z]|(-*[\\w-]+=)?[\u2018\u201c\u201d]|\u00a0", word.text):
+            message = "This line has a typographic dash, quote or space, which the shell takes for a letter."
+            yield script.finding(SCRIPT_SYNTAX, word.line, "character", message, Fix.say("type it again"), "warning")
+
+
+def _check_background(script: Script) -> Iterator[Finding]:
+    last = script.launches[-1] if script.launches and script.is_batch_job else None
+    if last and last.situation.background and last.target and not script.unfollowed:
+        later = script.commands[script.commands.index(last.command) + 1 :]
+        if not re.search(r"\b(wait|sleep|tail|fg)\b", script.text) and all(other.name in UTILITIES for other in later):
+            message = "This runs in the background, and nothing waits for it. The job ends as soon as the script does."
+            yield script.finding(
+                BACKGROUND_WITHOUT_WAIT, last.line, last.program, message, Fix.say("add a last line: wait")
+            )

@@ -1,1 +1,0 @@
-"""Reading what a script asks Slurm for."""

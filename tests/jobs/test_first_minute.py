@@ -1,0 +1,220 @@
+"""The shell code, the paths and the GPUs of a script in a project: each mistake, and the same script without it."""
+
+import json
+
+import pytest
+
+from envkit.api import lint
+from envkit.errors import InputError
+from tests.support import envkit, succeed, write
+
+HEAD = "#!/bin/bash\n#SBATCH --nodes=1\n#SBATCH --gpus-per-node=4\n"
+FIT = "python fit.py"
+FOUR = "torchrun --nproc_per_node=4 fit.py"
+BOUND = "#!/bin/bash\n#SBATCH -N 1 --ntasks-per-node=4 --gpus-per-task=1\n"
+ARRAY = f"{HEAD}#SBATCH --array=0-2\n"
+YAML = "echo 'distributed_type: NO\nnum_processes: 4' > a.yaml\n"
+# (the finding, a script's commands, text in them, and the replacement that fixes it)
+MISTAKES = [
+    ("error script-syntax", f"RATE = 3\n{FIT} $RATE", " = ", "="),
+    ("error script-syntax", f"export RATE =3\n{FIT}", " =", "="),
+    ("warning script-syntax", f'RATE= "3"\n{FIT} $RATE', "= ", "="),
+    ("error script-syntax", f"for $a in 1 2; do date; done\n{FIT}", "$a", "a"),
+    ("warning script-syntax", f"A=1\nif [ $A==2 ]; then date; fi\n{FIT}", "==", " == "),
+    ("warning script-syntax", f'A=(1, 2)\n{FIT} "${{A[@]}}"', "1,", "1"),
+    ("warning script-syntax", f"{FIT} \u2013-rate 1", "\u2013", "-"),
+    ("error script-syntax", f"cat <<E\na\n  E\n{FIT}", "  E", "E"),
+    ("error broken-line-continuation", f"{FIT} a.b=1\n  c.d=2", "1\n", "1 \\\n"),
+    ("warning broken-line-continuation", f"{FIT} --rate 1 \\\necho done", " \\", ""),
+    ("warning bad-arguments", f"{FIT} --rate 1\\\n--steps 2", "1\\", "1 \\"),
+    ("warning bad-arguments", f"{FIT} --data '$SCRATCH/a'", "'", '"'),
+    ("error bad-arguments", "python --rate=1 fit.py", "--rate=1", "-u"),
+    ("warning bad-arguments", "python -m fit.py", "-m fit.py", "-m fit"),
+    (
+        "error bad-arguments",
+        FOUR.replace("per_node", "per_nodes").replace("torchrun", "CUDA_VISIBLE_DEVICES=$1 torchrun"),
+        "per_nodes",
+        "per_node",
+    ),
+    ("warning bad-arguments", f"{FOUR} --log a", "fit.py", "-- fit.py"),
+    ("error variable-never-set", f"RUN_DIR=a\n{FIT} $RUNS_DIR", "$RUNS_DIR", "$RUN_DIR"),
+    ("warning variable-never-set", f"{FIT} $SLURM_JOBNAME", "JOBNAME", "JOB_NAME"),
+    ("warning variable-never-set", f"{FIT} $RATE", "$RATE", "${RATE:?}"),
+    ("warning variable-never-set", f"B=$RATE/a\nRATE=1\n{FIT} $B", "B=$RATE/a\nRATE=1", "RATE=1\nB=$RATE/a"),
+    ("warning variable-misused", f"OUT=a\nmkdir -p OUT\n{FIT} $OUT", "p OUT", "p $OUT"),
+    ("warning variable-misused", f"RATE=1\n{FIT} $(RATE)", "(RATE)", "{RATE}"),
+    ("warning variable-misused", f"A=(1 2)\nfor a in $A; do {FIT} $a; done", "$A", "${A[@]}"),
+    ("warning variable-misused", f"NCCL_DEBUG=INFO\n{FIT}", "NCCL", "export NCCL"),
+    ("warning variable-misused", f"SEED_FILE=a\n{FIT}", "a\npython", "a python"),
+    ("warning variable-misused", f"RATE=1\n{FIT} --rate 2", "rate 2", "rate $RATE"),
+    ("warning variable-misused", f"{ARRAY}A=(1 2)\n{FIT} ${{A[$SLURM_ARRAY_TASK_ID]}}", "0-2", "0-1"),
+    ("warning tasks-repeat-work", f"{ARRAY}{FIT} 1", "py 1", "py $SLURM_ARRAY_TASK_ID"),
+    ("warning tasks-repeat-work", f"srun -n 4 {FIT}", "-n 4", "-n 1"),
+    ("warning array-not-requested", f"#\n{FIT} $SLURM_ARRAY_TASK_ID", "#\n", "#SBATCH -a 1-2\n"),
+    ("warning background-without-wait", f"{FIT} &\ndate", "date", "wait"),
+    ("warning program-not-found", f"modul load a\n{FIT}", "modul", "module"),
+    ("error program-not-found", "python fitt.py", "fitt", "fit"),
+    ("error program-not-found", "python fit", "fit", "fit.py"),
+    ("error program-not-found", "python tools/absent.py", "absent", "convert"),
+    ("error program-not-found", "cd tools\nbash nodde.sh", "nodde", "node"),
+    ("error program-not-found", "python fitt.py", "python", "cp a fitt.py\npython"),
+    ("error program-not-found", 'python "~/fit.py"', '"~/fit.py"', "fit.py"),
+    ("warning program-not-found", "python convert.py", "python", "cd tools\npython"),
+    ("warning program-not-found", "python -m tools.converter", "converter", "convert"),
+    ("warning program-not-found", "python /far/away/tuner/fitt.py", "fitt", "fit"),
+    ("warning program-not-found", "tools/node.sh", "tools", "bash tools"),
+    ("error file-not-found", f"{FOUR} --deepspeed configs/zero2.json", "zero2", "zero3"),
+    ("warning file-not-found", f"{FIT} --config configs/bsae.yaml", "bsae", "base"),
+    ("warning file-not-found", f"{FIT} --config ../configs/base.yaml", "../", ""),
+    ("warning file-not-found", f"{FIT} --data configs/base.yml", "--data", "--output"),
+    ("warning file-not-found", f"source venv/bin/activate\n{FIT}", "source", "python -m venv venv\nsource"),
+    ("warning file-not-found", f"source /far/away/bin/activate\n{FIT}", "/far/away", "$SCRATCH"),
+    ("error file-not-found", f"source HERE/envs/a/bin/activate\n{FIT}", "envs/a", "envs/b"),
+    ("error file-not-found", f"apptainer exec --nv HERE/a.sif {FIT}", "a.sif", "envs/b.sif"),
+    ("warning file-not-found", f"{FIT} > logs/a.txt", "python", "mkdir -p logs\npython"),
+    ("warning file-not-found", f'cd "$(dirname "$0")"\n{FIT}', '$(dirname "$0")', "$SLURM_SUBMIT_DIR"),
+    ("error more-procs-than-gpus", f"export CUDA_VISIBLE_DEVICES=0\n{FOUR}", "=0", "=0,1,2,3"),
+    ("error more-procs-than-gpus", f"export CUDA_VISIBLE_DEVICES=0\n{FOUR}", "torchrun", "srun torchrun"),
+    (
+        "error more-procs-than-gpus",
+        f"{BOUND}srun bash -c 'LOCAL_RANK=$SLURM_LOCALID python fit.py'",
+        "task=1",
+        "node=4",
+    ),
+    ("error more-procs-than-gpus", f"{BOUND}srun -n 1 {FOUR}", "-n 1", "-n 1 --gpus-per-task=4"),
+    ("warning more-procs-than-gpus", f"{FIT} --num_gpus 8", "gpus 8", "gpus 4"),
+    ("error accelerate-process-count", f"{YAML}accelerate launch --config_file a.yaml fit.py", "NO", "MULTI_GPU"),
+    ("warning gpu-outside-job", f"CUDA_VISIBLE_DEVICES=5 {FIT}", "=5", "=3"),
+    ("warning too-few-cpus", f"#SBATCH -c 2\n{FOUR}", "-c 2", "-c 16"),
+    ("warning gpus-left-idle", f"#!/bin/sh\n#SBATCH -N 2\n{FIT}", "-N 2", "-N 1"),
+    ("warning gpu-not-requested", f"#!/bin/sh\n#SBATCH --mem=9G\n{FIT} --device cuda", "9G", "9G -G 1"),
+]
+
+
+@pytest.fixture(autouse=True)
+def files(project):
+    write(project / "fit.py", "import os\nprint(os.getenv('SEED_FILE'))\n")
+    for name in ("tools/convert.py", "tools/node.sh", "configs/base.yaml", "../envs/b/bin/activate", "../envs/b.sif"):
+        write(project / name, "# A file.\n")
+    write(project / "configs/zero3.json", '{"train_batch_size": "auto"}')
+
+
+@pytest.mark.parametrize(("problem", "commands", "wrong", "right"), MISTAKES, ids=[row[0] for row in MISTAKES])
+def test_a_mistake_and_its_correction(project, problems, problem, commands, wrong, right):
+    script = (commands if commands.startswith("#!") else HEAD + commands).replace("HERE", str(project.parent))
+    assert problems(script) == [problem]
+    assert problems(script.replace(wrong, right)) == []
+
+
+@pytest.mark.parametrize(
+    ("commands", "line"),
+    [
+        ('A="x \\\n  y\nB="z"\ndate', 4),
+        ("A='x\nB='z'\ndate", 4),
+        ('A="x\ny"\necho "z\ndate', 6),
+        ("for a in 1; do\n  if true; then\n    date\n  fi\ndate", 4),
+        ("for a in 1; do\n  for b in 2; do\n    date \\\n  done\ndone", 5),
+        ("date\nfi", 5),
+        ("date\nA=<your path>\ndate", 5),
+    ],
+)
+def test_what_bash_refuses_is_an_error_at_the_line_to_correct(project, commands, line):
+    report = lint(write(project / "job.sh", HEAD + commands))
+    assert [(found.rule, found.line) for found in report.findings if found.severity == "error"] == [
+        ("script-syntax", line)
+    ]
+
+
+@pytest.mark.parametrize(
+    "commands",
+    [
+        "shopt -s extglob\nls !(a)",
+        "A=$((10#$SLURM_JOB_ID))\necho $A",
+        "exit\npython absent.py",
+        "if [ -f setup.sh ]; then source setup.sh; fi",
+        "conda env remove -p $CONDA_PREFIX --yes",
+        " && ".join(["date"] * 100),
+        "source ~/.bashrc\nsource activate a",
+    ],
+)
+def test_working_idioms_are_quiet(problems, commands):
+    assert problems(HEAD + commands) == []
+
+
+def test_what_may_never_run_as_it_stands_is_only_a_warning(problems):
+    assert problems(f"{HEAD}exit 0\nnotes (old") == ["warning script-syntax"]
+    assert set(problems(f"{HEAD}{{% if a %}}\npython fitt.py (\n")) == {
+        "warning script-syntax",
+        "warning program-not-found",
+    }
+
+
+def test_words_are_expanded_as_bash_expands_them(project):
+    """The same text is given to the real bash, and to lint as the name of a program."""
+    setup = "a=x; b='y z'; c=(1 2); e=; n=3\n"
+    for word in ["$a/$a.pt", '"$b"_$a', r"\$a'$a'", "${e:-$a}", "${c[1]}${#c[@]}", "$((n * 2))", '"a\\"b"', "p\\\nq"]:
+        expected = succeed("bash", "-c", f"{setup}printf %s {word}")
+        report = lint(write(project / "job.sh", f"{HEAD}{setup}python {word} \\\n --rate 1"))
+        assert f"python {expected} (" in report.checks[1].detail
+
+
+def test_a_script_for_another_machine_is_not_drowned(project):
+    paths = "source /far/env/bin/activate\nsource /far/a.sh\ncd /far/work\napptainer exec --nv /far/a.sif python run.py"
+    (project / "fit.py").unlink()
+    (project / "tools/convert.py").unlink()
+    report = lint(write(project / "job.sh", HEAD + paths))
+    assert report.findings == () and [check.name for check in report.checks if check.status == "skipped"] == [
+        "program",
+        "paths",
+    ]
+
+
+@pytest.mark.parametrize("text", ["$(" * 20_000, "$(" * 20_000 + ")" * 20_000, "A=" + "${A:-" * 99 + "}" * 99])
+def test_deep_nesting_is_refused(project, text):
+    with pytest.raises(InputError, match="60 levels of nesting"):
+        lint(write(project / "job.sh", HEAD + text))
+
+
+@pytest.mark.parametrize("output_format", ["text", "json", "markdown", "junit", "github"])
+def test_no_secret_is_shown(project, output_format):
+    script = (
+        "#!/bin/bash\n#SBATCH -N 2\nsource keys.env\n"
+        f"WANDB_KEY=first0secret0value torchrun --nnodes 2 fit.py -p {'x' * 235} --hub_token second0secret0value \\\n"
+        "  --password \\\n  third0secret0value $API_TOKEN\npython $API_TOKEN.py"
+    )
+    write(project / "keys.env", "API_TOKEN=fourth0secret0value\n")
+    run = envkit("lint", write(project / "job.sh", script), "--format", output_format, cwd=project)
+    assert run.status == 1 and "missing-srun" in run.out and "0secret" not in run.out and "second0" not in run.out
+
+
+def test_a_folder(project):
+    write(project / "jobs/train", f"{HEAD}bash tools/worker.sh")
+    write(project / "tools/worker.sh", "torchrun --nproc_per_node=8 fit.py")
+    write(project / "jobs/local.sh", "python fitt.py --rate 1")
+    write(project / "configs/ds.json", '{"zero_optimization": {"stge": 1}}')
+    write(project / "configs/acc.yaml", "distributed_type: NO\na: [")
+    for other in ("README.md", "venv/job.sh", ".cache/job.sh"):
+        write(project / other, f"{HEAD}python fitt.py")
+    write(project / "venv/pyvenv.cfg", "")
+    report = json.loads(envkit("lint", ".", "--format", "json", cwd=project).out)
+    assert sorted((finding["file"], finding["rule"]) for finding in report["findings"]) == [
+        ("configs/ds.json", "ds-unknown-key"),
+        ("jobs/local.sh", "program-not-found"),
+        ("tools/worker.sh", "more-procs-than-gpus"),
+    ]
+    assert any("configs/acc.yaml" in (check["reason"] or "") for check in report["checks"])
+    run = envkit("lint", project / ".git")
+    assert run.status == 2 and "holds no job script" in run.err
+
+
+def test_annotations_for_github(project):
+    write(project / "a,b.sh", f"{HEAD}python fitt.py\nsrun '%0A::error::x'")
+    run = envkit("lint", project / "a,b.sh", "--format", "github", cwd=project)
+    annotation, notice, verdict = run.out.splitlines()
+    assert annotation == (
+        "::error file=a%2Cb.sh,line=4,title=program-not-found::"
+        "The program fitt.py was not found.%0Afix: did you mean fit.py?"
+    )
+    assert (
+        notice.startswith("::notice title=launch not checked::") and "%250A" in notice and verdict.startswith("FAILED")
+    )
