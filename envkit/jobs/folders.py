@@ -7,12 +7,12 @@ from pathlib import Path
 
 from envkit.errors import InputError
 from envkit.files import read_head
+from envkit.jobs.batch.directives import DIRECTIVE
 from envkit.jobs.kinds import LAUNCH_LINE, SCRIPT_SUFFIXES, FileKind, kind_of
 from envkit.jobs.project import MAX_ENTRIES, walk
 from envkit.jobs.sources import LintedFile
 
 _HEAD_BYTES = 2**16
-_DIRECTIVE = re.compile(r"^#(SBATCH|PBS|BSUB)\b", re.MULTILINE)
 # Such files may quote a job script, as LSF's log of a job does.
 _NEVER_A_SCRIPT = re.compile(r"\.(py|ipynb|md|rst|html|tex|log|out|err|[oe]\d+|patch|diff|ya?ml|json|toml)$")
 _DEEPSPEED_KEY = re.compile(r"""\b(zero_optimization|train_micro_batch_size_per_gpu)["']?\s*:""")
@@ -36,7 +36,7 @@ def _rank(path: Path) -> int | None:
         return None
     kind = kind_of(LintedFile(path=path, name=path.name, text=text))
     if kind is FileKind.SCRIPT and not _NEVER_A_SCRIPT.search(path.name):
-        if _DIRECTIVE.search(text):
+        if DIRECTIVE.search(text):
             return 1
         return 2 if path.suffix in SCRIPT_SUFFIXES and re.search(LAUNCH_LINE, text) else None
     is_deepspeed = kind is FileKind.DEEPSPEED and path.suffix == ".json" and _DEEPSPEED_KEY.search(text)

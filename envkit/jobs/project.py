@@ -5,6 +5,7 @@ looked for under the end of its path, and each result says how sure it is.
 """
 
 import copy
+import itertools
 import os
 import re
 from collections import defaultdict, deque
@@ -14,6 +15,7 @@ from functools import cached_property
 from pathlib import Path
 
 from envkit.files import STDIN, list_folder, read_head
+from envkit.jobs.batch.directives import DIRECTIVE
 from envkit.jobs.shell.words import HOME_FOLDER, PLACEHOLDER, SUBMIT_FOLDER, absolute
 
 MAX_ENTRIES = 50_000
@@ -22,7 +24,8 @@ _MAX_ENTRIES_OF_A_FOLDER = 3000
 _MARKS_A_ROOT = (".git", ".hg", "pyproject.toml", "setup.py")
 _MARKS_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 _NOT_SEARCHED = ("node_modules", "__pycache__", "site-packages")
-_MAY_SET_VARIABLES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs", ".lsf", ".job", ".md", ".py", ".env", "Makefile")
+_MAX_FILES_READ = 3000
+_SCRIPTS_AND_NOTES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs", ".lsf", ".job", ".md", ".py", ".env", "Makefile")
 
 
 @dataclass(frozen=True)
@@ -81,17 +84,24 @@ class FileIndex:
         return any(name.endswith(".py") for name in self._by_name)
 
     @cached_property
+    def _texts(self) -> dict[Path, str]:
+        """The start of each file that may be a script, or may tell how to submit one."""
+        names = (name for name in self._by_name if name.endswith(_SCRIPTS_AND_NOTES))
+        paths = itertools.islice((path for name in names for path in self._by_name[name]), _MAX_FILES_READ)
+        return {path: read_head(path, 2**16).decode(errors="replace") for path in paths}
+
+    @cached_property
+    def job_scripts(self) -> dict[Path, str]:
+        scripts = {path: text for path, text in self._texts.items() if path.suffix not in (".md", ".py")}
+        return {path: text for path, text in scripts.items() if DIRECTIVE.search(text)}
+
+    @cached_property
     def variables_set(self) -> set[str]:
-        """The variables that some file of the project may pass to a job. Another job script passes none."""
-        paths = (path for name, paths in self._by_name.items() if name.endswith(_MAY_SET_VARIABLES) for path in paths)
-        texts = (read_head(path, 2**16) for path in paths)
-        submitting = (
-            text
-            for text in texts
-            if re.search(rb"(?m)^[^#\n]*\b(sbatch|qsub|bsub)\b", text) or b"\n#SBATCH" not in text
-        )
-        pattern = re.compile(rb"""(?<![\w$-])(\w+)(?:=|["']\]? ?[:=])|(?:export|for) +(\w+)""")
-        return {(one or other).decode() for text in submitting for one, other in pattern.findall(text)}
+        """The variables that some file of the project may pass to a job. A job that submits no other passes none."""
+        submits = re.compile(r"^[^#\n]*\b(sbatch|qsub|bsub)\b", re.MULTILINE)
+        texts = (text for path, text in self._texts.items() if path not in self.job_scripts or submits.search(text))
+        pattern = re.compile(r"""(?<![\w$-])(\w+)(?:=|["']\]? ?[:=])|(?:export|for) +(\w+)""")
+        return {one or other for text in texts for one, other in pattern.findall(text)}
 
 
 class Project:

@@ -17,6 +17,7 @@ from envkit.jobs.launchers.script import Launch, Script
 from envkit.jobs.launchers.summary import describe_launches, why_not_understood
 from envkit.jobs.launchers.topology import Topology, topology_of
 from envkit.jobs.launchers.tracing import Assumptions, read_script
+from envkit.jobs.launchers.variable_use import VariableUse
 from envkit.jobs.programs.parameters import Unreadable
 from envkit.jobs.programs.reading import Program, ProgramReader, find_program
 from envkit.jobs.project import Project, as_shown
@@ -25,6 +26,7 @@ from envkit.jobs.rules import shell_code
 from envkit.jobs.rules.accelerate_config import check_accelerate
 from envkit.jobs.rules.accelerate_launch import check_accelerate_launch, deepspeed_file_of_accelerate
 from envkit.jobs.rules.arguments import (
+    check_argument_count,
     check_argument_text,
     check_launcher_arguments,
     check_option_names,
@@ -38,6 +40,7 @@ from envkit.jobs.rules.deepspeed_syntax import check_strict_json
 from envkit.jobs.rules.directives import check_directives
 from envkit.jobs.rules.hostfile import check_hostfile
 from envkit.jobs.rules.hydra import check_overrides, config_folder
+from envkit.jobs.rules.misused_variables import check_array_job, check_misused_variables, check_variables_for_program
 from envkit.jobs.rules.node_ranks import check_node_ranks
 from envkit.jobs.rules.paths import check_paths
 from envkit.jobs.rules.plain_python import check_plain_python
@@ -46,14 +49,10 @@ from envkit.jobs.rules.program import check_compiles, check_imports, check_own_i
 from envkit.jobs.rules.rank_counts import check_chosen_gpus, check_cpus, check_rank_counts
 from envkit.jobs.rules.rendezvous import check_rendezvous
 from envkit.jobs.rules.resources import check_array, check_resources
-from envkit.jobs.rules.shell_variables import (
-    VariableUse,
-    check_array_job,
-    check_shell_variables,
-    check_unused_variables,
-)
+from envkit.jobs.rules.siblings import check_against_siblings
 from envkit.jobs.rules.slips import check_slips
 from envkit.jobs.rules.trainer_flags import check_flags_against_config
+from envkit.jobs.rules.unset_variables import check_unset_variables
 from envkit.jobs.rules.variables import check_variables
 from envkit.jobs.shell.bash_check import NotChecked
 from envkit.jobs.shell.options import Option, find_argument
@@ -172,7 +171,8 @@ class _Reading:
             self._results.skip("syntax", str(reason))
         if not shell_code.is_for_another_shell(script):
             self._add([*shell_code.check_shell_code(script), *check_slips(script)])
-            self._add(check_shell_variables(script, self._variable_use), is_doubtful=bool(script.unparsed_line))
+            self._add(check_unset_variables(script, self._variable_use), is_doubtful=bool(script.unparsed_line))
+            self._add([*check_misused_variables(script, self._variable_use), *check_against_siblings(script)])
 
     def check_commands(self) -> None:
         script, is_doubtful = self.script, bool(self.script.unparsed_line)
@@ -273,13 +273,14 @@ class _Reading:
                 if folder := config_folder(program):
                     findings += check_overrides(context, program, folder)
                 elif not signature or signature.allows_others:
+                    findings += check_argument_count(context, program)
                     findings += check_option_names(context, program)
             if program.module.tree.body or findings:
                 has_failed = status_of(findings) == "failed" and not self._is_assumed
                 self._checks.append(Check(name="program", status="failed" if has_failed else "passed", detail=name))
             yield from findings
         yield from check_argument_text(context, signature)
-        yield from check_unused_variables(context, self._variable_use, signature.options if signature else [])
+        yield from check_variables_for_program(context, self._variable_use, signature.options if signature else [])
 
     def _check_imports(
         self, context: LaunchContext, program: Program, installed: Installed, severity: Severity

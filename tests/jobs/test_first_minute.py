@@ -32,7 +32,9 @@ MISTAKES = [
     ("warning bad-arguments", "python -m fit.py", "-m fit.py", "-m fit"),
     (
         "error bad-arguments",
-        FOUR.replace("per_node", "per_nodes").replace("torchrun", "CUDA_VISIBLE_DEVICES=$1 torchrun"),
+        FOUR.replace("per_node", "per_nodes").replace(
+            "torchrun", "CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES torchrun"
+        ),
         "per_nodes",
         "per_node",
     ),
@@ -51,6 +53,14 @@ MISTAKES = [
     ("warning tasks-repeat-work", f"{ARRAY}{FIT} 1", "py 1", "py $SLURM_ARRAY_TASK_ID"),
     ("warning tasks-repeat-work", f"srun -n 4 {FIT}", "-n 4", "-n 1"),
     ("warning array-not-requested", f"#\n{FIT} $SLURM_ARRAY_TASK_ID", "#\n", "#SBATCH -a 1-2\n"),
+    ("warning variable-misused", f"RATE=$1\n{FIT} 1", "py 1", "py $RATE"),
+    ("warning variable-misused", f"for seed in 1 2; do {FIT} 1; done", "py 1", "py $seed"),
+    ("warning variable-never-set", f"FIT_ARGS=a\n{FIT} $ARGS", "$ARGS", "$FIT_ARGS"),
+    ("warning script-syntax", f"set -eu\n{FIT} \\\n 1\nS=$?\nexit $S", "-eu", "-u"),
+    ("warning script-syntax", f"{FIT}\necho done\nS=$?\nexit $S", "echo done\n", ""),
+    ("warning broken-line-continuation", f'{FIT} \\\n  a\n  "$@"', "a\n", "a \\\n"),
+    ("warning program-not-found", f'C="{FIT}"\nsrun "$C"', 'srun "$C"', "srun $C"),
+    ("warning bad-arguments", "accelerate launch --num_proc 4 fit.py", "proc ", "processes "),
     ("warning background-without-wait", f"{FIT} &\ndate", "date", "wait"),
     ("warning program-not-found", f"modul load a\n{FIT}", "modul", "module"),
     ("error program-not-found", "python fitt.py", "fitt", "fit"),
@@ -156,6 +166,21 @@ def test_words_are_expanded_as_bash_expands_them(project):
         expected = succeed("bash", "-c", f"{setup}printf %s {word}")
         report = lint(write(project / "job.sh", f"{HEAD}{setup}python {word} \\\n --rate 1"))
         assert f"python {expected} (" in report.checks[1].detail
+
+
+@pytest.mark.parametrize(
+    ("usual", "slip", "variant"),
+    [
+        ("#SBATCH -p CPUQ", "#SBATCH -p CPU", "#SBATCH -p debug"),
+        ("ml a\nconda activate tuner", "ml a\nconda activate tunre", "ml a\nconda activate tuner2"),
+        ("cd $WORK/projects/tuner", "cd $WORK/project/tuner", "cd $WORK/projects/tuner/tools"),
+    ],
+)
+def test_a_name_that_the_other_jobs_spell_differently(project, problems, usual, slip, variant):
+    for name in ("a.sh", "b.sh"):
+        write(project / name, HEAD + usual)
+    assert problems(HEAD + slip) == ["warning differs-from-other-jobs"]
+    assert problems(HEAD + variant) == problems(HEAD + usual) == []
 
 
 def test_a_script_for_another_machine_is_not_drowned(project):

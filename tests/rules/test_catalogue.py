@@ -1,6 +1,6 @@
-import re
-
 """Every rule has a fast test and a page."""
+
+import re
 
 from envkit.rules.registry import all_rules, reference
 from tests.selection import fast_test_sources

@@ -10,6 +10,7 @@ from envkit.jobs.shell.words import UNKNOWN, Word
 from envkit.schedulers.interface import Argument, Scheduler, Submission
 from envkit.schedulers.known import SCHEDULERS, SLURM
 
+DIRECTIVE = re.compile(rf"^[ \t]*({'|'.join(scheduler.prefix for scheduler in SCHEDULERS)})\b", re.MULTILINE)
 _WORD = re.compile(r"""(?:\\.|"[^"]*"|'[^']*'|[^\s#])+|#.*""")
 _DIRECTIVE_LIKE = re.compile(r"\s*#[#!]?\s*([A-Za-z]{3,7}):?\s+--?\w")
 
@@ -67,6 +68,9 @@ def _misspelt(lines: Mapping[int, str], scheduler: Scheduler, *, is_alone: bool)
             continue
         # People write "# SBATCH" to turn a directive off. It is a mistake only if the script has no correct directive.
         if re.match(r"\s*#\s", line) and not (is_alone and word[1].isupper()):
+            continue
+        # Some sites have a wrapper with directives of its own, such as #YBATCH.
+        if re.fullmatch(r"[A-RT-Z]BATCH", word[1]):
             continue
         if difflib.get_close_matches(word[1].upper(), [scheduler.prefix[1:]], cutoff=0.8):
             found[number] = line

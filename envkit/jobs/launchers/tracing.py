@@ -9,7 +9,7 @@ from pathlib import Path
 
 from envkit.errors import InputError
 from envkit.jobs.batch.allocation import GPU_OPTIONS, Allocation, options_of
-from envkit.jobs.batch.directives import read_directives
+from envkit.jobs.batch.directives import DIRECTIVE, read_directives
 from envkit.jobs.launchers import programs
 from envkit.jobs.launchers.names import Launcher
 from envkit.jobs.launchers.script import (
@@ -41,7 +41,7 @@ from envkit.jobs.shell.words import (
 from envkit.jobs.sources import LintedFile, read_source
 from envkit.jobs.vocabulary import flags_of
 from envkit.schedulers.interface import Argument
-from envkit.schedulers.known import SCHEDULERS, SLURM
+from envkit.schedulers.known import SLURM
 from envkit.schedulers.slurm.command_line import read_command_line
 
 _MAX_SCRIPTS = 20
@@ -51,7 +51,6 @@ _SLURM_RANK_VARIABLES = ("SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID")
 ACTIVATION_SCRIPT = re.compile(r"activate(\.sh)?$|(conda|mamba)\.sh$")
 # The files of the system, and a user's start-up files, are long and say nothing about the job.
 _NOT_THE_JOBS_OWN = re.compile(r"^/(etc|usr|opt)/|rc$|profile$|/(init|profile\.d|spack)/")
-_DIRECTIVE = re.compile(rf"^\s*({'|'.join(scheduler.prefix for scheduler in SCHEDULERS)})\b", re.MULTILINE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +165,10 @@ class _Tracer:
         self._observer.steps += 1
         self.script.commands.append(command)
         name, rest, texts = os.path.basename(command.name), command.words[1:], command.texts
-        if name == "srun":
+        if re.search(r"\s", command.name.partition("/")[0]):
+            # Several words were quoted as one, so no program of that name exists.
+            self._give_up(command)
+        elif name == "srun":
             self._srun(command)
         elif name in programs.MPI_LAUNCHERS:
             place = replace(command.place, spawner=Spawner.MPIRUN)
@@ -337,7 +339,7 @@ class _Tracer:
         script, name, texts, stdin = self.script, command.name, command.texts, command.in_shell.stdin
         base = os.path.basename(name)
         text = stdin or (command.words[-1] if name in ("echo", "printf") else None)
-        if text and _DIRECTIVE.search(text.text) and "\n" in text.text.strip():
+        if text and DIRECTIVE.search(text.text) and "\n" in text.text.strip():
             if text not in script.embedded_jobs and max(text.lines) < LINES_PER_FILE:
                 script.embedded_jobs.append(text)
         elif (name in ("cat", "tee", "echo") and command.in_shell.outputs) or (name == "tee" and stdin):
@@ -351,12 +353,8 @@ class _Tracer:
             if texts[:1] == ["activate"] and not may_work and command.place.spawner is not Spawner.SSH:
                 script.uninitialized_conda_line = script.uninitialized_conda_line or command.line
         elif base in programs.SUBMITTERS:
-            if (
-                not script.embedded_jobs
-                and (base != "ray" or "submit" in texts)
-                and (base == "ray" or not script.launches)
-            ):
-                self._give_up(command)
+            # A job often submits itself or its successor. But `ray job submit` starts the work of this very job.
+            self._give_up(command, may_be_helper=base != "ray" or "submit" not in texts)
         elif name == "eval":
             self._may_have_conda = script.has_unknown_setup = True
             self._give_up(command)

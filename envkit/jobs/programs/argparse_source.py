@@ -20,6 +20,7 @@ _OTHER_LIBRARIES = re.compile(
 _PARSE_METHODS = ("parse_args", "parse_intermixed_args", "parse_args_into_dataclasses")
 _LENIENT_PARSE_METHODS = ("parse_known_args", "parse_known_intermixed_args")
 _MAKES_A_PART = ("add_argument_group", "add_mutually_exclusive_group", "add_subparsers", "add_parser")
+_INTERNALS = ("_actions", "_add_action", "_option_string_actions", "_add_container_actions")
 _FLAG_ACTIONS = ("store_true", "store_false", "store_const", "append_const", "count", "help", "version")
 _CONVERTERS: dict[str, Callable[[str], Any]] = {"int": int, "float": float, "str": str, "bool": bool}
 # What deepspeed.add_config_arguments adds, in any release.
@@ -54,8 +55,9 @@ class _Reader:
         for place, call in parsers:
             self._read_parser(place, call)
         self._follow_parser()
+        aliases = self._aliases_of_add_argument()
         for place, call in self._calls:
-            if _method(call) == "add_argument":
+            if _method(call) == "add_argument" or dotted_name(call.func) in aliases:
                 self._signature.parameters += _parameters(place, call)
         self._signature.is_union |= len(parsers) > 1 or any(_method(call) == "add_parser" for _, call in self._calls)
         self._signature.allows_others |= any(_is_lenient(call) for _, call in parses)
@@ -63,6 +65,20 @@ class _Reader:
             # The program may do without its parser for some command lines, such as one that names only a file.
             self._signature.is_union = True
         return self._signature
+
+    def _aliases_of_add_argument(self) -> set[str]:
+        """Return the names that stand for the method, as after `add = parser.add_argument`."""
+        accounted_for = {call.func for _, call in self._calls}
+        aliases: set[str] = set()
+        for node in (place.node for place in self._code):
+            if isinstance(node, ast.Assign) and getattr(node.value, "attr", "") == "add_argument":
+                accounted_for.add(node.value)
+                aliases.update(map(dotted_name, node.targets))
+        for place in self._code:
+            attribute = getattr(place.node, "attr", "")
+            if attribute in _INTERNALS or (attribute == "add_argument" and place.node not in accounted_for):
+                raise Unreadable(f"it uses its parser's {attribute} in a way that lint cannot follow")
+        return aliases - {""}
 
     def _refuse_other_readers(self) -> None:
         for place in self._code:

@@ -7,7 +7,16 @@ from typing import NamedTuple
 from envkit.jobs.programs.modules import FUNCTIONS, Module, Sources, dotted_name, imports_of, is_main_guard
 
 _CONDITIONAL = (ast.If, ast.IfExp, ast.For, ast.While, ast.Try, ast.Match, ast.comprehension, ast.Lambda)
-_OF_INTEREST = (ast.Call, ast.Assign, ast.AugAssign, ast.Delete, ast.Import, ast.ImportFrom, ast.Attribute)
+_OF_INTEREST = (
+    ast.Call,
+    ast.Assign,
+    ast.AugAssign,
+    ast.Delete,
+    ast.Import,
+    ast.ImportFrom,
+    ast.Attribute,
+    ast.Subscript,
+)
 
 
 class Reached(NamedTuple):
@@ -20,7 +29,7 @@ class Reached(NamedTuple):
 
 
 def reachable_code(program: Module, sources: Sources) -> list[Reached]:
-    """Return the calls, assignments, attributes and imports that the program may run, in the modules that are there."""
+    """Return the calls, assignments, look-ups and imports that the program may run, in the modules that are there."""
     reached = []
     looked_up: set[tuple[Module, str]] = set()
     queued: set[ast.AST] = {program.tree}

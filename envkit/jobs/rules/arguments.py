@@ -1,5 +1,6 @@
 """Checking that the launcher, Python and the user's program accept their arguments."""
 
+import ast
 import difflib
 import itertools
 import re
@@ -7,15 +8,19 @@ from collections.abc import Iterator, Sequence
 
 from envkit.jobs.installed import Installed
 from envkit.jobs.launchers.names import Launcher
+from envkit.jobs.programs.modules import dotted_name
 from envkit.jobs.programs.parameters import Signature, rejection_of
 from envkit.jobs.programs.reading import Program
 from envkit.jobs.rules.context import LaunchContext
+from envkit.jobs.shell.options import Option
 from envkit.jobs.shell.words import UNKNOWN, Word, printable
 from envkit.jobs.vocabulary import flags_of, options_with_values
 from envkit.rules import Finding, Fix, Severity
 from envkit.rules.shared import BAD_ARGUMENTS
+from envkit.wording import counted
 
 _PYTHON_OPTIONS = {*"bBcdEhiImOPqRsStuvVWxX3", "", "help", "version", "check-hash-based-pycs"}
+_FLAG_OR_FIELD = r"""DEFINE_\w+\(\s*["'](\w+)|\n {4}(\w{5,}): \w"""
 _NUMBERS = ("nproc_per_node", "nnodes", "node_rank", "num_gpus", "num_processes", "num_machines", "machine_rank")
 # Options of torch.distributed.launch, and of releases before those that envkit's vocabulary describes.
 _OF_OLDER_RELEASES = ("use_env", "fp16", "use_mps_device", "ipex", "use_xpu", "num_cpu_threads_per_process")
@@ -29,29 +34,33 @@ def check_launcher_arguments(context: LaunchContext) -> Iterator[Finding]:
     known = [*flags_of(launch.program), *options_with_values(launch.program)]
     # A word of unknown value may be the program, and the options after it are then the program's.
     values = {position for option in launch.options.given.values() for position in option.positions}
-    end = next(
-        (i for i, word in enumerate(launch.words) if word.text == UNKNOWN and i not in values), len(launch.words)
-    )
+    unknown = [index for index, word in enumerate(launch.words) if word.text == UNKNOWN and index not in values]
     for name, option in launch.options.given.items():
-        if option.positions.start > end:
-            continue
-        is_known = name in _OF_OLDER_RELEASES or any(other.startswith(name) for other in known)
-        if not is_known and re.fullmatch(r"\w+", name):
-            similar = difflib.get_close_matches(name.lower(), known, 1, cutoff=0.85)
-            message = f"{launch.program} has no option --{name}" + (
-                "." if similar else " in the release that envkit knows."
-            )
-            fix = Fix.say(f"write --{similar[0]}" if similar else "if it is your program's, put it after the program")
-            # Accelerate has had many options whose names are close to each other.
-            is_proved = similar and not name.startswith(("fsdp", "megatron", "fp8", "parallelism", "mpirun"))
-            yield context.finding(
-                BAD_ARGUMENTS, message, fix, line=option.line, severity=None if is_proved else "warning"
-            )
-        elif name in options_with_values(launch.program) and not option.value.text and name in _NUMBERS:
-            message = f"{launch.program} gets no value for --{name}."
-            yield context.finding(BAD_ARGUMENTS, message, Fix.say("give it a value"), line=option.line)
+        if option.positions.start < min(unknown, default=len(launch.words)):
+            yield from _check_launcher_option(context, name, option, known)
     if launch.launcher is not Launcher.ACCELERATE:
         yield from _check_abbreviations(context, known)
+
+
+def _check_launcher_option(context: LaunchContext, name: str, option: Option, known: list[str]) -> Iterator[Finding]:
+    launcher, longer = context.launch.program, [other for other in known if other.startswith(name)]
+    severity: Severity = "warning"
+    if name in _NUMBERS and name in known and not option.value.text:
+        message, fix, severity = f"{launcher} gets no value for --{name}.", "give it a value", "error"
+    elif name in (*known, *_OF_OLDER_RELEASES) or not re.fullmatch(r"\w+", name):
+        return
+    elif longer:
+        if context.launch.launcher is not Launcher.ACCELERATE:
+            return
+        message, fix = f"Recent releases of Accelerate refuse an abbreviation such as --{name}.", f"write --{longer[0]}"
+    elif similar := difflib.get_close_matches(name.lower(), known, 1, cutoff=0.85):
+        message, fix = f"{launcher} has no option --{name}.", f"write --{similar[0]}"
+        # Accelerate has had many options whose names are close to each other.
+        severity = "warning" if name.startswith(("fsdp", "megatron", "fp8", "parallelism", "mpirun")) else "error"
+    else:
+        message = f"{launcher} has no option --{name} in the release that envkit knows."
+        fix = "if it is your program's, put it after the program"
+    yield context.finding(BAD_ARGUMENTS, message, Fix.say(fix), line=option.line, severity=severity)
 
 
 def _check_python_options(context: LaunchContext) -> Iterator[Finding]:
@@ -126,20 +135,36 @@ def check_program_arguments(
 
 def check_option_names(context: LaunchContext, program: Program) -> Iterator[Finding]:
     """Report near misses of the program's options. This needs no parser, and so serves where that is not known."""
-    in_source = set(program.findall(r"""["'](--[A-Za-z][\w-]+)[/"']"""))
+    spelt_out = set(program.findall(r"""["'](--[A-Za-z][\w-]+)[/"']"""))
+    # Libraries such as absl, Fire and tyro make options from flags, fields and parameters.
+    derived = {f"--{''.join(names)}" for names in program.findall(_FLAG_OR_FIELD)}
     given = {word.text.partition("=")[0]: word for word in context.arguments}
     for name, word in given.items():
-        is_unknown = re.fullmatch(r"--[A-Za-z][\w-]+", name) and not any(
-            option.startswith(name) for option in in_source
-        )
-        close = difflib.get_close_matches(name, in_source - given.keys(), 1, 0.87) if is_unknown else []
-        if close and (not program.findall(rf"\b{name[2:].replace('-', '_')}\b") or _is_same_name(name, close[0])):
+        if not re.fullmatch(r"--[A-Za-z][\w-]+", name) or any(option.startswith(name) for option in spelt_out):
+            continue
+        is_in_source = program.findall(rf"\b{name[2:].replace('-', '_')}\b")
+        # The Trainer's own options are not in the program's source, and some are close to those that are.
+        others = set() if is_in_source or program.findall("TrainingArguments|TrlParser") else derived
+        close = difflib.get_close_matches(name, (spelt_out | others) - given.keys(), 1, 0.87)
+        if close and (not is_in_source or name.replace("_", "-") == close[0].replace("_", "-")):
             message = f"The program's source has an option {close[0]}, but no {name}."
             yield _about_program(context, word.line, message, Fix.say(f"write {close[0]}"), "warning")
 
 
-def _is_same_name(one: str, other: str) -> bool:
-    return one.replace("_", "-") == other.replace("_", "-")
+def check_argument_count(context: LaunchContext, program: Program) -> Iterator[Finding]:
+    """Report a program that takes sys.argv[N] without looking, and gets fewer arguments."""
+    positions = [
+        node.slice.value
+        for module, node, is_conditional, _ in program.code
+        if isinstance(node, ast.Subscript) and dotted_name(node.value) == "sys.argv"
+        if isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, int)
+        if module is program.module and not is_conditional
+    ]
+    is_open = any(word.text == UNKNOWN or "*" in word.text or "{" in word.text for word in context.arguments)
+    given = len(context.arguments) + bool(_rank_option(context, Installed()))
+    if max(positions, default=0) > given and not is_open:
+        message = f"The program reads sys.argv[{max(positions)}], but gets {counted(given, 'argument')}."
+        yield _about_program(context, None, message, Fix.say("pass the missing arguments"), "warning")
 
 
 def check_argument_text(context: LaunchContext, signature: Signature | None) -> Iterator[Finding]:

@@ -63,7 +63,7 @@ def _check_tasks_per_gpu(context: LaunchContext) -> Iterator[Finding]:
             MORE_PROCS_THAN_GPUS, message, fix, line=line, severity="warning" if is_doubtful else None
         )
     elif gpus and tasks > gpus:
-        message = f"srun starts {tasks} ranks on each node, but the job asks for {gpus} GPUs on each."
+        message = f"srun starts {tasks} ranks on each node, but the job asks for {counted(gpus, 'GPU')} on each."
         yield context.finding(MORE_PROCS_THAN_GPUS, message, Fix.say(f"--ntasks-per-node={gpus}"), line=step.tasks_line)
 
 

@@ -80,7 +80,9 @@ def check_rank_counts(context: LaunchContext) -> Iterator[Finding]:
     elif gpus and ranks and ranks > gpus:
         # With --exclusive, the job gets all GPUs of a node, which may be more than it asks for.
         severity: Severity = "warning" if step.options.get("exclusive") or launch.situation.uncertain else "error"
-        message = f"The launcher starts {ranks} ranks on each node, but the job asks for {gpus} GPUs on each."
+        message = (
+            f"The launcher starts {ranks} ranks on each node, but the job asks for {counted(gpus, 'GPU')} on each."
+        )
         yield context.finding(MORE_PROCS_THAN_GPUS, message, fix, line=line, severity=severity)
     elif not _should_use_every_gpu(context):
         return

@@ -58,6 +58,9 @@ def check_file_format(script: Script) -> Iterator[Finding]:
         message = f"{scheduler.submit_command} needs a script's first line to start with #!, and {cause}."
         fix = Fix.say("make #!/bin/bash the very first line, and save the file as UTF-8 with no byte-order mark")
         yield source.finding(SCRIPT_SYNTAX, 1, "#!", message, fix)
+    elif source.path.suffix in (".sbatch", ".slurm") and not first.startswith("#!") and script.launches:
+        message = "If this file is given to sbatch, it is refused, because its first line does not start with #!."
+        yield source.finding(SCRIPT_SYNTAX, 1, "#!", message, Fix.say("make #!/bin/bash the first line"), "warning")
     elif _needs_shebang(script) and re.match(r"#! *(bin|usr)/|#! */bash\b", first):
         message = "The interpreter's path is wrong, so the job cannot start."
         yield source.finding(SCRIPT_SYNTAX, 1, "#!", message, Fix.say("#!/bin/bash"))
@@ -98,6 +101,7 @@ def check_shell_code(script: Script) -> Iterator[Finding]:
     yield from _check_backslashes(script)
     if script.unparsed_line is None:
         yield from _check_stray_arguments(script)
+        yield from _check_cut_commands(script)
         yield from _check_swallowed_commands(script)
 
 
@@ -130,6 +134,30 @@ def _check_stray_arguments(script: Script) -> Iterator[Finding]:
             fix = Fix.say("end each line of the command with a backslash, and put no comment between the lines")
             yield script.finding(BROKEN_LINE_CONTINUATION, command.line, "\\", message, fix)
             return
+
+
+def _check_cut_commands(script: Script) -> Iterator[Finding]:
+    """Report a command of several lines whose next line is indented as if it were one more of them."""
+
+    def indentation(line: int) -> int:
+        text = script.excerpt(line).expandtabs()
+        return len(text) - len(text.lstrip())
+
+    for origin in filter(None, (launch.place.origin for launch in script.launches)):
+        first, last = origin.first_line, origin.last_line
+        following = script.excerpt(last + 1).strip()
+        is_aligned = indentation(first) < indentation(last + 1) and (
+            first == last or indentation(last) == indentation(last + 1)
+        )
+        if (
+            is_aligned
+            and re.match(r"""["']?\$|\w+=\S*( *\\)?$""", following)
+            and script.excerpt(last).rstrip()[-1:] not in "\\&|;({"
+        ):
+            message = "This line has no backslash, so the line below it is a command of its own, and not an argument."
+            yield script.finding(
+                BROKEN_LINE_CONTINUATION, last, "\\", message, Fix.say("end this line with \\"), "warning"
+            )
 
 
 def _check_swallowed_commands(script: Script) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from envkit.jobs.launchers.programs import UTILITIES, is_known_program
 from envkit.jobs.launchers.script import Command, Script
 from envkit.jobs.rules.shell_code import SCRIPT_SYNTAX
+from envkit.jobs.shell.words import UNKNOWN
 from envkit.rules import Family, Finding, Fix, Rule, Severity
 from envkit.rules.shared import PROGRAM_NOT_FOUND
 
@@ -20,6 +21,8 @@ BACKGROUND_WITHOUT_WAIT = Rule(
     remedy="Put `wait` at the end of the script, or remove the `&`.",
 )
 
+_STATEMENTS = "command declaration_command variable_assignment if_statement elif_clause for_statement ERROR".split()
+_LONGEST_LINE = 2000
 _COMMON_COMMANDS = "python python3 srun source module export conda torchrun deepspeed accelerate mpirun mkdir".split()
 
 
@@ -60,7 +63,7 @@ _SLIPS = (
         "warning",
     ),
     _Slip(
-        r"""(\w+=\(|for +\w+ +in +)( *("[^",]*"|'[^',]*'|[\w.-]+), +){1,200}\S""",
+        r"""((declare|local) +(-\w+ +)?)?(\w+=[(\[]|for +\w+ +in +\[?) *("[^",]*"|'[^',]*'|[\w.-]+), +\S""",
         "The shell separates the items of a list by spaces alone, so each comma becomes a part of its item.",
         "remove the commas",
         "warning",
@@ -75,34 +78,53 @@ _SLIPS = (
 
 
 def check_slips(script: Script) -> Iterator[Finding]:
-    statements = (
-        "command",
-        "declaration_command",
-        "variable_assignment",
-        "if_statement",
-        "elif_clause",
-        "for_statement",
-    )
-    starts = dict(script.nodes(*statements, "ERROR"))
     last_reached = max((command.line for command in script.commands), default=0)
-    for line, text in starts.items():
-        code = script.excerpt(line).strip()[:2000]
-        if not code.startswith(text.partition("\n")[0].strip()[:3]) or (
-            code.split()[:1] and code.split()[0] in UTILITIES - {"export", "source"}
-        ):
-            continue
-        if slip := next((slip for slip in _SLIPS if re.match(slip.pattern, code)), None):
+    for line, text in dict(script.nodes(*_STATEMENTS)).items():
+        code = script.excerpt(line).strip()[:_LONGEST_LINE]
+        first_word = code.partition(" ")[0]
+        starts_line = code.startswith(text.partition("\n")[0].strip()[:3])
+        slip = next((slip for slip in _SLIPS if re.match(slip.pattern, code)), None) if starts_line else None
+        # In `echo = done`, the first word is a command.
+        if slip and (first_word not in UTILITIES or first_word in ("export", "source", "declare")):
             severity: Severity = slip.severity if line <= last_reached else "warning"
-            yield script.finding(SCRIPT_SYNTAX, line, code.split()[0], slip.message, Fix.say(slip.fix), severity)
+            yield script.finding(SCRIPT_SYNTAX, line, first_word, slip.message, Fix.say(slip.fix), severity)
     for command in script.commands:
         yield from _check_name(script, command)
         yield from _check_typography(script, command)
+    yield from _check_exit_statuses(script)
     yield from _check_background(script)
+
+
+def _check_exit_statuses(script: Script) -> Iterator[Finding]:
+    """Report a `STATUS=$?` that can only ever get 0."""
+    stops_on_error, previous = bool(re.match(r"#!.* -\w*e", script.sources[0].text)), ""
+    code = re.sub(r"\\\n", " \0", script.sources[0].text)
+    number = 0
+    for line in code.split("\n"):
+        number += 1 + line.count("\0")
+        if setting := re.match(r"\s*set +(?:[-+]\w+ +)*([-+])[a-df-z]*e", line):
+            stops_on_error = setting[1] == "-"
+        if found := re.match(r"(\w+)=\$\?\s*(#.*)?$", line):
+            if re.match(r"(echo|set|date)\b[^|&]*$|\w+=\$\(date\b", previous):
+                message = f"{found[1]} gets the status of the line above it, which is not the command that matters."
+                yield script.finding(SCRIPT_SYNTAX, number, found[1], message, Fix.say("move this line up"), "warning")
+            elif stops_on_error and not re.search(r"\|\||&&|^(fi|done|\})\b", previous):
+                message = f"Under set -e, a failure ends the script before {found[1]} is set, so it is always 0."
+                fix = Fix.say(f"write {found[1]}=0 before the command, and end the command with || {found[1]}=$?")
+                yield script.finding(SCRIPT_SYNTAX, number, found[1], message, fix, "warning")
+        if line.strip() and not line.lstrip().startswith("#"):
+            previous = line.strip()
 
 
 def _check_name(script: Script, command: Command) -> Iterator[Finding]:
     """Report a command whose name is one slip of the finger from a common one."""
     name = command.name
+    if re.search(r"\s", name.strip()) and "/" not in name.split()[0].removeprefix("./")[1:] and UNKNOWN not in name[:1]:
+        if command.place.is_wrapped or command.place.container:
+            return
+        message = "These words are quoted, so they are all taken as the name of one program."
+        fix = Fix.say("remove the quotes, or give the words to bash -c; start a comment with #")
+        yield script.finding(PROGRAM_NOT_FOUND, command.in_shell.first_line, "quotes", message, fix, "warning")
     if not re.fullmatch(r"[A-Za-z]{4,12}3?", name) or name in (*_COMMON_COMMANDS, *UTILITIES):
         return
     if is_known_program(command.words[0]):

@@ -11,6 +11,8 @@ from tree_sitter import Language, Node, Parser
 from envkit.jobs.shell.lexing import CAT_OF_HERE_DOCUMENT, parts_of
 from envkit.jobs.shell.words import HOME_FOLDER, OWN_HOST, UNKNOWN, Word, arithmetic
 
+# tree-sitter-bash may end a word at the second $ of `$a/$b`. So it is given a letter in place of that one.
+_INNER_DOLLAR = re.compile(rb"(?<=[\w/.-])\$(?=[A-Za-z_])")
 _PARAMETER = re.compile(r"\$\{?(#(?=\w))?(\w+|[@*#])(?:\[([^\]]*)\])?(?:(:?[-=?])(.*?))?\}?", re.DOTALL)
 
 
@@ -25,7 +27,7 @@ class Code:
         self._bytes = source.text.encode(errors="replace")
         pairs = zip(source.text, source.lines, strict=True)
         self._lines = [line for character, line in pairs for _ in character.encode(errors="replace")]
-        self.root = Parser(Language(tree_sitter_bash.language())).parse(self._bytes).root_node
+        self.root = Parser(Language(tree_sitter_bash.language())).parse(_INNER_DOLLAR.sub(b"_", self._bytes)).root_node
 
     def between(self, start: int, end: int) -> Word:
         """Return the text between two byte offsets."""

@@ -236,6 +236,10 @@ class Shell:
         """
         source, expander = code.of(node), Expander(self.variables)
         if self.variables.takes_defaults and _READS_ARGUMENTS.match(source.text) and "@" not in self.variables.values:
+            # A variable that has no default is one that the arguments must set.
+            for name in re.findall(r"(\w+)=", source.text):
+                if not any(word.text for word in self.variables.values.get(name, ())):
+                    self.variables.values[name] = [Word.at(UNKNOWN, source.line)]
             return
         values = expand_arguments(expander, typed_words(code, node.children_by_field_name("value")))[0]
         values = [word for word in values if word.text != UNKNOWN and not re.search(r"[*?{]", word.text)]

@@ -1,0 +1,131 @@
+"""Checking that the value of each variable arrives where it is meant to be used."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from envkit.jobs.launchers.programs import UTILITIES
+from envkit.jobs.launchers.script import LINES_PER_FILE, Script
+from envkit.jobs.launchers.variable_use import VariableUse
+from envkit.jobs.rules.context import LaunchContext
+from envkit.jobs.rules.unset_variables import USUALLY_INHERITED
+from envkit.jobs.shell.options import find_argument
+from envkit.rules import Family, Finding, Fix, Rule
+
+VARIABLE_MISUSED = Rule(
+    id="variable-misused",
+    family=Family.JOBS,
+    severity="warning",
+    meaning=(
+        "A variable is set, but its value does not arrive. Its `$` is missing, it is not exported, it is meant for the "
+        "program and never passed, or it is an array that is read without an index or past its end."
+    ),
+    harm="The job runs with another value than the script seems to give it.",
+    remedy="Make the change that the finding names.",
+)
+
+# Libraries read these from the environment, and no login exports them.
+_READ_BY_LIBRARIES = re.compile(
+    r"NCCL_[A-Z0-9_]+|(OMP|MKL)_NUM_THREADS|HF_(HOME|HUB_OFFLINE|DATASETS_CACHE|DATASETS_OFFLINE)|CUDA_LAUNCH_BLOCKING"
+    r"|TRANSFORMERS_(CACHE|OFFLINE)|WANDB_(MODE|API_KEY|PROJECT)|PYTORCH_CUDA_ALLOC_CONF|TOKENIZERS_PARALLELISM"
+    r"|PYTHON(PATH|UNBUFFERED)"
+)
+_LOOKS_UP_A_VARIABLE = r"""(?:environ|getenv)[\w.(\[ ]{1,8}["'](\w+)["'](?!\] *=)"""
+# A loop with such a variable may be meant only to repeat its body.
+_COUNTS_ROUNDS = re.compile(r"(?i)_|[a-z]|idx|.*(run|rep|iter|trial|attempt|try|round|count).*")
+
+
+def check_misused_variables(script: Script, use: VariableUse) -> Iterator[Finding]:
+    for line, name, message, fix in (
+        *_missing_dollars(script, use),
+        *_whole_arrays(script, use),
+        *_ignored(script, use),
+    ):
+        yield script.finding(VARIABLE_MISUSED, line, name, message, Fix.say(fix))
+
+
+def _missing_dollars(script: Script, use: VariableUse) -> Iterator[tuple[int, str, str, str]]:
+    """Find a variable's name that is not read as one, as in `mkdir OUTPUT`, `--name {NAME}` or `$(NAME)`."""
+    takes_paths = [command for command in script.commands if command.name in ("mkdir", "cd", "cp", "mv", "source")]
+    words = [word for command in takes_paths for word in command.words[1:]]
+    for word in [*words, *(word for launch in script.launches for word in launch.words)]:
+        found = re.search(r"(?:^|[=/])([A-Z][A-Z\d_]+)(?:$|/)|(?<![$\w])\{(\w+)\}|^-?-?\w*=?([a-z]+_\w+)$", word.text)
+        name, code = found[found.lastindex or 0] if found else "", script.excerpt(word.line)
+        if name not in use.assigned or word.line == use.assigned[name] or re.search(rf"<|\$\{{?{name}\b", code):
+            continue
+        # A word in lower case is often meant as it stands, so it counts only if the variable has no other use.
+        if (name.isupper() or name in use.unread) and re.search(rf"(?<![\w$-]){name}\b(?!=)", code):
+            yield word.line, name, f"This is the literal text {name}, and not the variable.", f"write ${{{name}}}"
+    for line, text in script.nodes("command_substitution"):
+        name = text.removeprefix("$(").removesuffix(")")
+        if (name in use.assigned and name not in UTILITIES and len(name) > 2) or name in script.scheduler.job_variables:
+            yield line, name, f"{text} runs a command of that name, and reads no variable.", f"write ${{{name}}}"
+
+
+def _whole_arrays(script: Script, use: VariableUse) -> Iterator[tuple[int, str, str, str]]:
+    """Find an array of several elements that is read as if it were a plain variable."""
+    pattern = re.compile(r"(\w+)\+?=(\(\s*[^\s()$]+\s+[^\s)])?")
+    assignments = list(filter(None, (pattern.match(text) for _, text in script.nodes("variable_assignment"))))
+    arrays = {found[1] for found in assignments if found[2]} - {found[1] for found in assignments if not found[2]}
+    arrays -= set(re.findall(r"\bfor +(\w+)", script.text))
+    for line, name, is_plain in use.reads:
+        if is_plain and name in arrays and not re.match(r"\s*echo\b", script.excerpt(line)):
+            message = f"{name} is an array, and ${name} is only its first element."
+            yield line, name, message, f'write "${{{name}[@]}}" for all of them, or give an index'
+
+
+def _ignored(script: Script, use: VariableUse) -> Iterator[tuple[int, str, str, str]]:
+    """Find a choice that has no effect: an argument of the script, or the values of a loop, that nothing reads."""
+    for name, line in use.unread.items():
+        is_argument = re.match(rf"""\s*{name}=["']?\$\{{?[1-9@]""", script.excerpt(line))
+        if (
+            is_argument
+            and name not in use.exported
+            and not any(name in launch.variables.values for launch in script.launches)
+        ):
+            yield line, name, f"{name} takes an argument of the script, and nothing reads it.", "use it, or remove it"
+    for line, text in script.nodes("for_statement"):
+        name = text.split()[1]
+        is_unread = not re.search(rf"(?<![\w-]){name}\b", text.partition(name)[2]) and name not in use.exported
+        if name.isidentifier() and is_unread and not _COUNTS_ROUNDS.fullmatch(name) and name not in use.may_be_read:
+            yield line, name, f"Nothing reads {name}, so each round of this loop does the same.", f"use ${name} in it"
+
+
+def check_array_job(script: Script, index: int) -> Iterator[Finding]:
+    """Report what the task of a job array with this index reads past the end of a shell array."""
+    for array, position, length, line in script.missing_elements[:1]:
+        message = f"Task {index} of the job array reads element {position} of {array}, which ends at {length - 1}."
+        fix = Fix.say("make the range of the job array fit; a shell array starts at 0")
+        yield script.finding(VARIABLE_MISUSED, line, array, message, fix)
+
+
+def check_variables_for_program(context: LaunchContext, use: VariableUse, options: Sequence[str]) -> Iterator[Finding]:
+    """Report the variables that are meant for the program and do not reach it. `options` are the program's."""
+    script, launch, unread = context.script, context.launch, use.unread
+    looked_up = context.program.findall(_LOOKS_UP_A_VARIABLE) if context.program else []
+    option_names = {option[2:].replace("-", "_") for option in options}
+    for name, line in use.assigned.items():
+        if name not in launch.command.in_shell.variables.values or not 0 < line < LINES_PER_FILE:
+            continue
+        is_exported = name in launch.variables.values or name in use.exported
+        if _READ_BY_LIBRARIES.fullmatch(name) or name in looked_up:
+            is_own = name in looked_up and not USUALLY_INHERITED.fullmatch(name)
+            is_needed = not _is_passed(script, name) if is_own else name in unread
+            if is_needed and not is_exported:
+                message = f"{name} is not exported, so the program does not see it."
+                yield script.finding(VARIABLE_MISUSED, line, name, message, Fix.say(f"write export before {name}"))
+        elif name in unread and not (is_exported and _may_be_read_from_environment(context, name)):
+            given = find_argument(context.arguments, name.lower())
+            if given or name.lower() in option_names:
+                how = "is given a value of its own" if given else "is not given"
+                message = f"{name} is set and never read, and the program's option --{name.lower()} {how}."
+                yield script.finding(VARIABLE_MISUSED, line, name, message, Fix.say(f'pass "${name}", or remove it'))
+
+
+def _may_be_read_from_environment(context: LaunchContext, name: str) -> bool:
+    return not context.program or bool(USUALLY_INHERITED.fullmatch(name)) or name in context.program.text
+
+
+def _is_passed(script: Script, name: str) -> bool:
+    """Tell whether the variable's value may be given to a program as an argument."""
+    typed = (word for launch in script.launches for word in launch.command.in_shell.typed)
+    return any(word is None or re.search(rf"\$\{{?{name}\b", word) for word in typed)
