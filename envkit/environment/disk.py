@@ -222,9 +222,10 @@ class _Surveyor:
         if file.kind == "folder":
             return None if os.path.isdir(path) else Damage("kind", path, "is not a folder", path)
         if not is_link and file.kind == "link":
-            # `cp -L` replaces a link with a working copy of its target. Other tools leave a tiny, useless file, which
-            # is empty or contains the target's name.
-            if stat.S_ISDIR(status.st_mode) or status.st_size > 255 or status.st_size == file.size:
+            # `cp -L` replaces a link with a working copy of its target. Other tools leave a useless file, which is
+            # empty or contains the target's name. Samba and macOS pad that file, and start it with XSym.
+            holds_a_name = status.st_size <= 255 or read_head(path, 5) == b"XSym\n"
+            if stat.S_ISDIR(status.st_mode) or status.st_size == file.size or not holds_a_name:
                 return Damage("copied-link", path, "is a copy, but should be a link", path)
             return Damage("kind", path, "is a regular file, but should be a link")
         if not is_link:

@@ -68,11 +68,20 @@ def with_record(reading: JobReading, job: SlurmJob) -> JobReading:
             findings.insert(0, stated)
         elif root.rule == stated.rule:
             findings[0] = replace(root, message=stated.message, fix_steps=stated.fix_steps)
-        elif not UNKNOWN_FAILURE.raised(stated) and (UNKNOWN_FAILURE.raised(root) or report.outcome == "cancelled"):
+        elif _says_more(stated, root, job, report.outcome):
             findings[0] = replace(stated, file=root.file, line=root.line, evidence=root.evidence)
     outcome = "failed" if logs_show_failure or (recorded == "finished" and report.outcome == "failed") else recorded
     report = replace(report, checks=(check, *report.checks), findings=tuple(findings), outcome=outcome)
     return replace(reading, report=report)
+
+
+def _says_more(stated: Finding, root: Finding, job: SlurmJob, outcome: JobOutcome | None) -> bool:
+    """Tell whether the record names the cause better than the logs do."""
+    # When one task fails, srun sends SIGTERM to the others, and may then exit with their status.
+    is_echo = job.state == "FAILED" and outcome == "failed" and stated.rule == "job-cancelled"
+    return (
+        not UNKNOWN_FAILURE.raised(stated) and not is_echo and (UNKNOWN_FAILURE.raised(root) or outcome == "cancelled")
+    )
 
 
 def _summary(job: SlurmJob) -> str:

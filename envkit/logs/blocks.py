@@ -257,6 +257,8 @@ class BlockReader:
                 writer.weight = Weight.FATAL
             writer.frames.append(Frame(path, int(number), function or ""))
             del writer.frames[_KEPT_FRAMES // 2 : -_KEPT_FRAMES // 2]
+            # The traceback of an endless recursion has thousands of lines.
+            self._lines_wanted = max(self._lines_wanted, _CONTINUATION)
         elif not writer.open_tracebacks or (indent <= writer.indent and line.text[0] not in "\u2502\u2570"):
             writer.after_frame = False
             return False

@@ -297,3 +297,14 @@ PROGRAM_NOT_FOUND = Rule(
     harm="The job does no work, and the script may still end with status 0.",
     remedy="Activate the environment in the job script, or correct the path.",
 )
+TOO_FEW_CPUS = Rule(
+    id="too-few-cpus",
+    family=Family.JOBS,
+    severity="warning",
+    meaning="The job asks for fewer CPUs on a node than it starts ranks there, or than it keeps busy.",
+    harm=(
+        "Where the site confines a job to its CPUs, the ranks and their data loaders take turns, and the GPUs wait. "
+        "PBS may kill the job."
+    ),
+    remedy="Ask for several CPUs for each GPU.",
+)

@@ -95,6 +95,13 @@ def add_link(env, name, target, **fields):
     return env.prefix / entry["_path"]
 
 
+def test_the_file_that_samba_leaves_for_a_link_is_no_working_copy(env):
+    link = add_link(env, "libz", "../bin/ninja")
+    link.unlink()
+    link.write_text("XSym\n0012\n".ljust(1067))
+    assert [finding["severity"] for finding in doctor(env.prefix).findings] == ["error"]
+
+
 def test_a_copy_that_left_out_every_link_is_one_finding(env):
     links = [add_link(env, f"lib{number}", "../bin/ninja") for number in range(5)]
     links[0].unlink()

@@ -299,3 +299,33 @@ def test_a_checkpoint_for_another_number_of_ranks(tmp_path):
         "ZeRORuntimeException: The checkpoint being loaded used a DP world size of 9 but the current world size is 7."
     )
     assert "resume with 9 ranks" in report_on(tmp_path, traceback(error)).findings[0].fix
+
+
+@pytest.mark.parametrize(
+    ("ending", "outcome", "rule", "advice"),
+    [
+        ("=>> PBS: job killed: cput 70 exceeded limit 60", "timed-out", "slurm-time-limit", "-l cput="),
+        ("=>> PBS: job killed: vmem 9kb exceeded limit 8kb", "failed", "host-oom", "#PBS -l"),
+        ("=>> PBS: job killed: ncpus 7.9 exceeded limit 1 (sum)", "failed", "too-few-cpus", "ncpus="),
+        ("   Exit Status:        -29 (Job failed)", "timed-out", "slurm-time-limit", "-l walltime="),
+        ("   Exit Status:        271 (Linux Signal 15)", "cancelled", "job-cancelled", "qstat"),
+        ("   Exit Status:        0", "finished", None, ""),
+        ("TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.", "failed", "host-oom", "bsub -M"),
+        ("TERM_RUNLIMIT: job killed.\nExited with exit code 140.", "timed-out", "slurm-time-limit", "bsub -W"),
+        ("TERM_CPULIMIT: job killed.", "timed-out", "slurm-time-limit", "bsub -c"),
+        ("TERM_OWNER: job killed by owner.\nExited with exit code 130.", "cancelled", "job-cancelled", "bhist"),
+        ("TERM_PREEMPT: job killed after preemption.", "cancelled", "job-cancelled", "not preempted"),
+        ("Successfully completed.", "finished", None, ""),
+    ],
+)
+def test_pbs_and_lsf_endings_get_a_fix_in_their_own_words(tmp_path, ending, outcome, rule, advice):
+    report = report_on(tmp_path, f"{STEPS}{ending}\n")
+    assert (report.outcome, [finding.rule for finding in report.findings]) == (outcome, [rule] if rule else [])
+    assert all(advice in finding.fix and "sacct" not in finding.fix for finding in report.findings)
+
+
+def test_the_exception_below_a_very_long_traceback_is_read(tmp_path):
+    frames = '  File "/p/a.py", line 2, in f\n    g()\n  File "/p/a.py", line 4, in g\n    f()\n' * 500
+    text = traceback("RecursionError: too deep").replace("RecursionError", f"{frames}RecursionError")
+    text += "the script goes on\n" * 30_000
+    assert "RecursionError: too deep" in report_on(tmp_path, text).findings[0].evidence

@@ -51,6 +51,7 @@ def accounting(folder, *rows, paths=None):
         ("OUT_OF_MEMORY", "0:125", "Terminated\n", "failed", ["host-oom"]),
         ("NODE_FAIL", "1:0", "step 1\n", "failed", ["node-failure"]),
         ("FAILED", "137:0", "step 1\n", "failed", ["host-oom"]),
+        ("FAILED", "143:0", "srun: error: n2: task 1: Exited with exit code 1\n", "failed", ["unknown-failure"]),
         ("FAILED", "3:0", "Done\n", "failed", ["unknown-failure"]),
     ],
 )

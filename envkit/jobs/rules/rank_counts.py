@@ -8,6 +8,7 @@ from envkit.jobs.launchers.topology import AccelerateMode, chosen_gpus
 from envkit.jobs.rules.accelerate_config import ACCELERATE_PROCESS_COUNT, one_process_message, process_count_message
 from envkit.jobs.rules.context import LaunchContext
 from envkit.rules import Family, Finding, Fix, Rule, Severity
+from envkit.rules.shared import TOO_FEW_CPUS
 from envkit.wording import counted
 
 MORE_PROCS_THAN_GPUS = Rule(
@@ -24,14 +25,6 @@ GPUS_LEFT_IDLE = Rule(
     meaning="The job has fewer ranks than GPUs.",
     harm="The job is charged for GPUs that do nothing.",
     remedy="Start one rank for each GPU, on every node.",
-)
-TOO_FEW_CPUS = Rule(
-    id="too-few-cpus",
-    family=Family.JOBS,
-    severity="warning",
-    meaning="The job asks for fewer CPUs on a node than it starts ranks there.",
-    harm="Where the site confines a job to its CPUs, the ranks and their data loaders take turns, and the GPUs wait.",
-    remedy="Ask for several CPUs for each GPU.",
 )
 GPU_OUTSIDE_JOB = Rule(
     id="gpu-outside-job",

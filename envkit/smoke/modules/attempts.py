@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -76,6 +76,7 @@ class _Ended(msgspec.Struct, tag_field="event", tag="ended"):
     errors: tuple[Raised, ...] = ()
     through: str = ""
     files_read: tuple[str, ...] = ()
+    outside_modules: dict[str, str] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +105,8 @@ class Attempt:
     # The module, already known to fail, through which this one failed.
     through: str = ""
     files_read: tuple[str, ...] = ()
+    # The file of each top-level module that had been loaded from outside the environment.
+    outside_modules: Mapping[str, str] = field(default_factory=dict)
     # What the process printed. This is kept only if the import had the process to itself.
     output: str = ""
 
@@ -220,7 +223,13 @@ class Importer:
             raise PythonDidNotStart(outcome)
         endings = (event for event in events if isinstance(event, _Ended))
         attempts = [
-            Attempt(module=module, errors=ending.errors, through=ending.through, files_read=ending.files_read)
+            Attempt(
+                module=module,
+                errors=ending.errors,
+                through=ending.through,
+                files_read=ending.files_read,
+                outside_modules=ending.outside_modules,
+            )
             for module, ending in zip(modules, endings, strict=False)
         ]
         if isinstance(events[-1], _Started):

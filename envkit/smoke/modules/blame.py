@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from envkit.checks.fixes import Fixes
 from envkit.checks.imports.editables import EDITABLE_OUTDATED
@@ -61,12 +61,14 @@ class Blamer:
             or self._shadowing_folder(attempt)
             or self._damaged_file(attempt)
             or self._stray_file(attempt)
+            or self._stray_data_file(attempt)
             or self._outdated_python(attempt)
             or self._known_cause(attempt)
             or self._unset_variable(attempt)
             or self._missing_module(attempt)
             or self._stale_extension(attempt)
             or self._missing_name(attempt)
+            or self._loaded_shadow(attempt)
             or self._unexplained(attempt)
         )
 
@@ -133,22 +135,48 @@ class Blamer:
         if os.path.isfile(f"{os.path.dirname(top.removesuffix('/__init__.py'))}/os.py"):
             return None  # It is a part of another Python's standard library, which nobody should rename.
         module = os.path.basename(top.removesuffix("/__init__.py")).partition(".")[0]
-        is_known_name = self._installed.is_standard(module) or self._installed.provider_of(module)
-        if is_known_name and self._installed.is_stray(top):
-            rule, explanation, stray = IMPORT_SHADOWED, f"Python finds {top} before the real {module}.", top
-            fix = Fix.say(f"rename {top.removesuffix('/__init__.py')}, or take its folder off the import path")
-        else:
-            rule, explanation = IMPORT_FAILED, f"The import uses {stray}, which no installed package lists."
-            fix = Fix.say(f"reinstall the package that {stray} came from, or move it off the import path")
+        # A module with no package is always such a file, so for it this shows nothing.
+        is_proof = bool(attempt.module.package or attempt.module.is_main)
+        if shadow := self._shadow(attempt, module, top):
+            return replace(shadow, is_proof=is_proof)
         return Blame(
-            rule=rule,
-            explanation=explanation,
-            fix=fix,
+            rule=IMPORT_FAILED,
+            explanation=f"The import uses {stray}, which no installed package lists.",
+            fix=Fix.say(f"reinstall the package that {stray} came from, or move it off the import path"),
             packages=self._packages_involved(attempt),
             names=(stray,),
-            # A module with no package is always such a file, so for it this shows nothing.
-            is_proof=bool(attempt.module.package or attempt.module.is_main),
+            is_proof=is_proof,
         )
+
+    def _loaded_shadow(self, attempt: Attempt) -> Blame | None:
+        """Blame a module that took another's place, although the error does not lead to it. Cython's errors do not."""
+        shadows = (self._shadow(attempt, module, path) for module, path in reversed([*attempt.outside_modules.items()]))
+        return next(filter(None, shadows), None)
+
+    def _shadow(self, attempt: Attempt, module: str, path: str) -> Blame | None:
+        is_known_name = self._installed.is_standard(module) or self._installed.provider_of(module)
+        if not is_known_name or not self._installed.is_stray(path):
+            return None
+        return Blame(
+            rule=IMPORT_SHADOWED,
+            explanation=f"Python finds {path} before the real {module}.",
+            fix=Fix.say(f"rename {path.removesuffix('/__init__.py')}, or take its folder off the import path"),
+            packages=self._packages_involved(attempt),
+            names=(path,),
+        )
+
+    def _stray_data_file(self, attempt: Attempt) -> Blame | None:
+        """Blame a file that a package found by listing its own folders, and that it did not install."""
+        named = [attempt.root.path, *_PATH.findall(attempt.root.message)] if attempt.root else []
+        for path in (*named, *attempt.files_read[-1:]):
+            if (host := self._installed.package_around(path)) and self._installed.is_stray(path):
+                explanation = f"It read {path}, which {host.label} did not install."
+                fix = Fix.say(f"move {path} out of the environment")
+                if os.path.basename(path).startswith("._"):
+                    explanation += " macOS adds such a file beside each one that it copies or archives."
+                    fix = Fix.run("find", os.path.dirname(host.record), "-name", "._*", "-delete")
+                return Blame(rule=IMPORT_FAILED, explanation=explanation, fix=fix, packages=(host,), names=(path,))
+        return None
 
     def _outdated_python(self, attempt: Attempt) -> Blame | None:
         files = [attempt.root.path] if attempt.root else self._files_involved(attempt)[:1]
@@ -174,7 +202,7 @@ class Blamer:
         return Blame(
             rule=cause.rule,
             explanation=" ".join(filter(None, [cause.message, self._name_others(attempt, packages)])),
-            fix=cause.fix,
+            fix=self._with_own_pip(cause.fix),
             packages=packages,
             # A healthy package can have a plugin for a library, a device or a service that is not there.
             is_proof=check_of(cause.rule.id) == "packages" or cause.rule is EXTENSION_TORCH_MISMATCH,
@@ -311,6 +339,11 @@ class Blamer:
             fix = self._reinstall(raiser)
             if len(packages) > 1 or is_about_a_name:
                 fix = self._upgrade(*packages[:2] or (raiser,)).otherwise(fix)
+        elif libraries := [package for package in packages if package.name != "python"]:
+            fix = self._reinstall(libraries[0])
+        elif attempt.root and attempt.root.path.endswith(".so"):
+            fix = Fix.run("ldd", "-r", attempt.root.path, intro="see which of its libraries is missing or wrong")
+            fix = fix.otherwise(Fix.say("reinstall this Python"))
         else:
             fix = Fix.say("reinstall this Python")
         return Blame(
@@ -369,6 +402,16 @@ class Blamer:
         if others := [package.label for package in packages if package not in (raiser, own)]:
             sentences.append(f"The failure also involves {', '.join(others[:4])}.")
         return " ".join(sentences)
+
+    def _with_own_pip(self, fix: Fix) -> Fix:
+        """Return the fix with the environment's pip, as the first one on PATH may belong to another Python."""
+        steps = (
+            replace(step, command=self._fixes.pip(*step.command[1:]).steps[0].command)
+            if step.command[:1] == ("pip",)
+            else step
+            for step in fix.steps
+        )
+        return Fix(tuple(steps))
 
     def _reinstall(self, package: Package) -> Fix:
         return self._fixes.reinstall(self._installed.installer_of(package), "--deep")

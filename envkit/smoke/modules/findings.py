@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from envkit.checks.imports.shadowing import IMPORT_SHADOWED
+from envkit.checks.linking.library_names import SYSTEM_LIBRARY
 from envkit.checks.topics import import_of, named, requirements_of
+from envkit.environment.elf import needed_by
 from envkit.process import last_lines
 from envkit.rules import Clues, Finding, Fix
 from envkit.rules.shared import IMPORT_FAILED
@@ -129,7 +131,11 @@ def _error_of(attempt: Attempt) -> str:
 
 def _libraries_named(attempt: Attempt) -> list[str]:
     words = (word.strip(":'\"`(),") for word in (attempt.root.message.split() if attempt.root else ()))
-    return [name for word in words if ".so" in word for name in (word, os.path.basename(word))]
+    named = [name for word in words if ".so" in word for name in (word, os.path.basename(word))]
+    # An undefined symbol is reported with the module that needs it, and not with the library that lacks it.
+    module = attempt.root.path if attempt.root else ""
+    needed = needed_by(module) if module.endswith(".so") else ()
+    return [*named, *(name for name in needed if not SYSTEM_LIBRARY.match(name))]
 
 
 def _evidence(attempt: Attempt) -> tuple[str, ...]:

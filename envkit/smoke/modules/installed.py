@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePath
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -86,6 +87,11 @@ class Installed:
         if owner := self._owners_of_modules.get(path):
             return owner
         return self._recorded[path][0] if path in self._recorded else None
+
+    def package_around(self, path: str) -> Package | None:
+        """Return the distribution in whose folders a file lies, whether or not it installed that file."""
+        owners = (self._owners_of_modules.get(f"{folder}/__init__.py") for folder in PurePath(path).parents)
+        return next(filter(None, owners), None)
 
     def installer_of(self, package: Package) -> Package:
         """Return the package to reinstall in order to restore this one."""

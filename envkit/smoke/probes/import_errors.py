@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-_OWN_FOLDER = os.path.dirname(os.path.abspath(__file__))
+OWN_FOLDER = os.path.dirname(os.path.abspath(__file__))
 _LONGEST_CHAIN = 8
 _DEEPEST_FRAMES = 60
 _LONGEST_MESSAGE = 3000
@@ -40,7 +40,7 @@ def _describe_one(error: BaseException) -> dict[str, object]:
     source, variables, traceback = "", {}, error.__traceback__
     while traceback:
         code, line = traceback.tb_frame.f_code, traceback.tb_lineno or 0
-        if not code.co_filename.startswith(_OWN_FOLDER + os.sep):
+        if not code.co_filename.startswith(OWN_FOLDER + os.sep):
             source = _source_line(code.co_filename, line)
             variables = {**traceback.tb_frame.f_globals, **traceback.tb_frame.f_locals}
             module = _text(traceback.tb_frame.f_globals.get("__name__"))
@@ -63,7 +63,7 @@ def _describe_one(error: BaseException) -> dict[str, object]:
         "classes": [kind.__name__ for kind in type(error).__mro__],
         "message": message_of(error),
         "module": module,
-        "module_file": _file_of(module),
+        "module_file": file_of(module),
         "path": _text(path),
         "frames": frames[-_DEEPEST_FRAMES:],
         "has_explicit_cause": error.__cause__ is not None,
@@ -71,7 +71,7 @@ def _describe_one(error: BaseException) -> dict[str, object]:
     }
 
 
-def _file_of(module: str) -> str:
+def file_of(module: str) -> str:
     """Return the file of a loaded module. For one that was not found, return that of the nearest parent."""
     while module and module not in sys.modules:
         module = module.rpartition(".")[0]
@@ -97,7 +97,7 @@ def _module_named_by(error: BaseException) -> str:
 
 def _is_made_at_run_time(module: str) -> bool:
     """Tell whether a module has no file or folder of its own, and is not a part of Python itself."""
-    has_place = _file_of(module) or "__path__" in attributes_of(sys.modules.get(module))
+    has_place = file_of(module) or "__path__" in attributes_of(sys.modules.get(module))
     return not has_place and module not in sys.builtin_module_names
 
 

@@ -122,6 +122,13 @@ def worth_reporting(paths: list[str]) -> list[str]:
     return earlier[-_FILES_REPORTED:] + paths[-_FILES_REPORTED:]
 
 
+def modules_from_outside(own_folders: list[str]) -> dict[str, str]:
+    """Return the file of each loaded top-level module that lies outside the environment."""
+    folders = (*own_folders, import_errors.OWN_FOLDER)
+    files = {name: import_errors.file_of(name) for name in list(sys.modules) if "." not in name}
+    return {name: os.path.abspath(file) for name, file in files.items() if file and not file.startswith(folders)}
+
+
 def read_request(folder: str) -> dict[str, list[str]]:
     keys = ("import", "main", "regular", "fatal", "script", "protect", "patience", "hook")
     request: dict[str, list[str]] = {key: [] for key in keys}
@@ -179,6 +186,7 @@ def main(folder: str) -> None:
                 refuse_empty_namespace(name, request["protect"])
         except BaseException as error:
             ending["files_read"] = worth_reporting(guard.files_read)
+            ending["outside_modules"] = modules_from_outside(request["protect"])
             ending["errors"] = import_errors.describe(error)
             ending["through"] = gate.failed_dependency(error)
             if name in main_modules:

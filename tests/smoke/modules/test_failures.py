@@ -402,3 +402,26 @@ def test_one_undefined_symbol_in_several_modules_is_no_optional_part(env, module
     parts = {f"gui/part{number}.py": "import gui._core" for number in range(modules)}
     env.pip("gui", "1", files={"gui/__init__.py": "", "gui/_core.so": library.read_bytes(), **parts})
     assert [subject for _, subject in env.imports().problems] == problems
+
+
+@pytest.mark.parametrize(("name", "rule"), [("secrets", "import-shadowed"), ("my_settings", "import-failed")])
+def test_a_shadowing_module_is_named_even_if_the_error_does_not_lead_to_it(env, tmp_path, name, rule):
+    write(tmp_path / f"project/{name}.py", "KEY = 1")
+    # Cython raises such an error, with no name of a module in it.
+    env.add("dice", f"import {name}\nif not hasattr({name}, 'randbits'):\n    raise ImportError('no randbits')")
+    [finding] = env.imports(cwd=tmp_path / "project").findings
+    assert finding["rule"] == rule
+    assert (f"rename {tmp_path}/project/{name}.py" in finding["fix"]) == (rule == "import-shadowed")
+
+
+def test_a_data_file_that_a_package_did_not_install_is_named_and_its_own_is_not(env):
+    code = "import json, pathlib\nfor path in pathlib.Path(__file__).parent.glob('data/*'):\n    json.load(open(path))"
+    for name, content in {"copied": "{}", "leftover": "{}", "faulty": "{"}.items():
+        env.pip(name, "1.0", (), {f"{name}/__init__.py": code, f"{name}/data/a.json": content})
+    write(env.site / "copied/data/._a.json", "\0\5")
+    write(env.site / "leftover/data/a.json.part", "[1,")
+    found = by_subject(env.imports())
+    assert "copied/data/._a.json, which copied 1.0 did not install" in found["copied"]["message"]
+    assert found["copied"]["fix"] == f"find {env.site} -name '._*' -delete"
+    assert found["leftover"]["fix"] == f"move {env.site}/leftover/data/a.json.part out of the environment"
+    assert "did not install" not in found["faulty"]["message"]
