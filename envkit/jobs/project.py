@@ -112,6 +112,10 @@ class Project:
         # The folders from which the job may be submitted, most likely first.
         self.submit_folders = list(dict.fromkeys([folder, Path.cwd(), *inside, *folder.parents[:2], index.root.parent]))
 
+    def other_jobs(self, script: Path) -> list[str]:
+        """Return the text of each job script of the project but this one."""
+        return [text for path, text in self.index.job_scripts.items() if path.resolve() != script.resolve()]
+
     def submitted_where(self, path: str, folder: str) -> "Project":
         """Return the project with only those submit folders from which this path exists, if there are any."""
         narrowed = copy.copy(self)

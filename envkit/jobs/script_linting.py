@@ -40,6 +40,7 @@ from envkit.jobs.rules.deepspeed_syntax import check_strict_json
 from envkit.jobs.rules.directives import check_directives
 from envkit.jobs.rules.hostfile import check_hostfile
 from envkit.jobs.rules.hydra import check_overrides, config_folder
+from envkit.jobs.rules.lightning import check_lightning
 from envkit.jobs.rules.misused_variables import check_array_job, check_misused_variables, check_variables_for_program
 from envkit.jobs.rules.node_ranks import check_node_ranks
 from envkit.jobs.rules.paths import check_paths
@@ -49,6 +50,7 @@ from envkit.jobs.rules.program import check_compiles, check_imports, check_own_i
 from envkit.jobs.rules.rank_counts import check_chosen_gpus, check_cpus, check_rank_counts
 from envkit.jobs.rules.rendezvous import check_rendezvous
 from envkit.jobs.rules.resources import check_array, check_resources
+from envkit.jobs.rules.setup_commands import check_setup
 from envkit.jobs.rules.siblings import check_against_siblings
 from envkit.jobs.rules.slips import check_slips
 from envkit.jobs.rules.trainer_flags import check_flags_against_config
@@ -170,7 +172,9 @@ class _Reading:
         except NotChecked as reason:
             self._results.skip("syntax", str(reason))
         if not shell_code.is_for_another_shell(script):
-            self._add([*shell_code.check_shell_code(script), *check_slips(script)])
+            self._add(
+                [*shell_code.check_shell_code(script), *check_slips(script), *check_setup(script, self._variable_use)]
+            )
             self._add(check_unset_variables(script, self._variable_use), is_doubtful=bool(script.unparsed_line))
             self._add([*check_misused_variables(script, self._variable_use), *check_against_siblings(script)])
 
@@ -221,6 +225,7 @@ class _Reading:
             yield from check_cpus(context)
         else:
             yield from check_plain_python(context)
+            yield from check_lightning(context)
         yield from check_chosen_gpus(context)
         yield from check_resources(context)
         yield from check_container(context)

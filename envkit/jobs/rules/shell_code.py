@@ -32,7 +32,9 @@ SCRIPT_SYNTAX = Rule(
 _TEMPLATE = re.compile(r"\{\{ *[\w.]+.*\}\}|\{%.*%\}|<%.*%>|^#(SBATCH|PBS|BSUB).*(?<!\$)\{\w*\}", re.MULTILINE)
 _OTHER_INTERPRETER = re.compile(r"#!(?!.*\b(ba)?sh\b).*/\w")
 # Commands that often follow a training command, and that a backslash after its last argument swallows.
-_NEXT_COMMAND = re.compile(r"(python[\d.]*|srun|torchrun|echo|conda|deactivate|date|wait|exit|cd|mkdir|rm|cp|mv)(\s|$)")
+_NEXT_COMMAND = re.compile(
+    r"(python[\d.]*|srun|torchrun|echo|conda|deactivate|date|wait|exit|cd|mkdir|rm|cp|mv)(\s|$)|\w+=\$[?!(]"
+)
 
 
 def is_template(script: Script) -> bool:
@@ -164,9 +166,9 @@ def _check_swallowed_commands(script: Script) -> Iterator[Finding]:
     for launch in script.launches:
         arguments = launch.options.rest
         for before, word in itertools.pairwise(arguments):
-            starts_line = word.line == before.line + 1 and script.excerpt(word.line).startswith(word.text)
+            starts_line = word.line == before.line + 1 and script.excerpt(word.line).startswith(word.text[:2])
             if starts_line and _NEXT_COMMAND.match(script.excerpt(word.line)) and before.text != "--":
-                message = f"The backslash makes the next line, with {word.text}, further arguments of this command."
+                message = "The backslash makes the whole next line further arguments of this command."
                 fix = Fix.say("remove the backslash at the end of this line")
                 yield script.finding(BROKEN_LINE_CONTINUATION, before.line, "\\", message, fix, "warning")
 

@@ -36,9 +36,7 @@ def check_against_siblings(script: Script) -> Iterator[Finding]:
     source = script.sources[0]
     if not script.is_batch_job or script.is_embedded:
         return
-    others = [
-        text for path, text in script.project.index.job_scripts.items() if path.resolve() != source.path.resolve()
-    ]
+    others = script.project.other_jobs(source.path)
     for kind, (pattern, least) in _NAMES.items():
         own = list(re.finditer(pattern, source.text, re.MULTILINE))
         counts = (
