@@ -20,16 +20,8 @@ from envkit.cluster.messages import (
 from envkit.cluster.nodes import abbreviate
 from envkit.cluster.quick import as_warning
 from envkit.cluster.session import Session, check_report, skipped_report
-from envkit.rules import Family, Finding, Fix, Report, Rule, Severity
-from envkit.rules.shared import MASTER_ADDR_LOCALHOST, MASTER_UNREACHABLE, NCCL_SOCKET_INTERFACE
-
-PORT_IN_USE = Rule(
-    id="port-in-use",
-    family=Family.LOGS,
-    meaning="The port for the rendezvous is already in use.",
-    harm="The ranks cannot meet. Either another job on the node uses the port, or this job starts two launchers there.",
-    remedy="Derive the port from the job's id, and start only one launcher on each node.",
-)
+from envkit.rules import Finding, Fix, Report, Severity
+from envkit.rules.shared import MASTER_ADDR_LOCALHOST, MASTER_UNREACHABLE, NCCL_SOCKET_INTERFACE, PORT_IN_USE
 
 _TIMEOUT = 12
 _USE_FIRST_NODE = Fix.say('export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)')

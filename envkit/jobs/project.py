@@ -97,11 +97,16 @@ class FileIndex:
 
     @cached_property
     def variables_set(self) -> set[str]:
-        """The variables that some file of the project may pass to a job. A job that submits no other passes none."""
-        submits = re.compile(r"^[^#\n]*\b(sbatch|qsub|bsub)\b", re.MULTILINE)
-        texts = (text for path, text in self._texts.items() if path not in self.job_scripts or submits.search(text))
-        pattern = re.compile(r"""(?<![\w$-])(\w+)(?:=|["']\]? ?[:=])|(?:export|for) +(\w+)""")
-        return {one or other for text in texts for one, other in pattern.findall(text)}
+        """The variables that some file of the project may pass to a job."""
+        submits = re.compile(r"^[^#\n]*\b(sbatch|qsub|bsub|bash .*\.sh)\b", re.MULTILINE)
+        assigned = re.compile(r"""(?<![\w$-])(\w+)(?:=|["']\]? ?[:=])|(?:export|for) +(\w+)""")
+        names: set[str] = set()
+        for path, text in self._texts.items():
+            starts_python = path.suffix not in (".md", ".py") and re.search(r"\.py\b", text)
+            # A script that does its own work, and starts no other script, passes nothing on.
+            if submits.search(text) or not (path in self.job_scripts or (starts_python and "export" not in text)):
+                names.update(one or other for one, other in assigned.findall(text))
+        return names
 
 
 class Project:

@@ -48,7 +48,7 @@ from envkit.jobs.rules.plain_python import check_plain_python
 from envkit.jobs.rules.precision import check_bf16
 from envkit.jobs.rules.program import check_compiles, check_imports, check_own_imports
 from envkit.jobs.rules.rank_counts import check_chosen_gpus, check_cpus, check_rank_counts
-from envkit.jobs.rules.rendezvous import check_rendezvous
+from envkit.jobs.rules.rendezvous import check_port, check_rendezvous
 from envkit.jobs.rules.resources import check_array, check_resources
 from envkit.jobs.rules.setup_commands import check_setup
 from envkit.jobs.rules.siblings import check_against_siblings
@@ -221,6 +221,7 @@ class _Reading:
         if launch.launcher:
             yield from check_node_ranks(context)
             yield from check_rendezvous(context)
+            yield from check_port(context)
             yield from check_rank_counts(context)
             yield from check_cpus(context)
         else:

@@ -156,7 +156,7 @@ def _state_of_loops(steps: list[Mark], log: Log) -> _Loops:
         # A message on the line of a progress bar belongs to the step that the bar shows.
         steps = steps[:-1]
     if not steps or not (last := _count(steps[-1])):
-        return _Loops.COMPLETE if _is_last_epoch(steps, log) else _Loops.UNKNOWN
+        return _Loops.COMPLETE if _is_last_epoch(steps, log) or _names_the_total(steps) else _Loops.UNKNOWN
     if last.share < 1:
         return _Loops.UNFINISHED if last.share < _NEARLY_DONE else _Loops.NEARLY_COMPLETE
     counts = list(filter(None, map(_count, steps)))
@@ -173,6 +173,14 @@ def _state_of_loops(steps: list[Mark], log: Log) -> _Loops:
         return _Loops.UNFINISHED
     is_outermost = not _has_restarted(own) or any(not _has_restarted(loop) and loop[-1].share == 1 for loop in others)
     return _Loops.COMPLETE if is_outermost or _is_last_epoch(steps, log) else _Loops.UNKNOWN
+
+
+def _names_the_total(steps: list[Mark]) -> bool:
+    """Tell whether the last step, which shows no total, has the number at which the only loop has just ended."""
+    counts = list(filter(None, map(_count, steps)))
+    if not counts or counts[-1].done != counts[-1].total or _has_restarted(counts):
+        return False
+    return bool(re.search(rf"(?i)(step|iter\w*|epoch)\W{{0,4}}{counts[-1].total}\b", steps[-1].line.text[:400]))
 
 
 def _has_restarted(loop: Sequence[_Count]) -> bool:

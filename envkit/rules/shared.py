@@ -308,3 +308,10 @@ TOO_FEW_CPUS = Rule(
     ),
     remedy="Ask for several CPUs for each GPU.",
 )
+PORT_IN_USE = Rule(
+    id="port-in-use",
+    family=Family.LOGS,
+    meaning="The port for the rendezvous is already in use.",
+    harm="The ranks cannot meet. Either another job on the node uses the port, or this job starts two launchers there.",
+    remedy="Derive the port from the job's id, and start only one launcher on each node.",
+)

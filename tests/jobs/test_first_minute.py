@@ -1,6 +1,7 @@
 """The shell code, the paths and the GPUs of a script in a project: each mistake, and the same script without it."""
 
 import json
+import os
 
 import pytest
 
@@ -76,6 +77,29 @@ MISTAKES = [
         "${PYTHONPATH:-}",
     ),
     ("warning variable-never-set", f"set -euo pipefail\nsource ~/.bashrc\n{FIT}", "-euo", "-eo"),
+    ("warning variable-misused", f"HEAT=${{HEAT:-1}}\n{FIT} 1", "py 1", "py $HEAT"),
+    ("warning variable-never-set", f"RUN=a\n{FIT} $RUN $RUN_log", "$RUN_log", "${RUN}_log"),
+    ("warning variable-never-set", f"#!/bin/bash\nMODEL_ARG=a\n{FIT} $MODEL_ARG $MODEL.", "$MODEL.", "."),
+    ("warning sbatch-directive-ignored", f"#12SBATCH -t 5\n{FIT}", "#12", "#"),
+    ("warning sbatch-option-invalid", f"#SBATCH -e %output\n{FIT}", "%output", "%x"),
+    ("warning program-not-found", f"cd ~/\n{FIT}", "cd ~/", ""),
+    ("warning file-not-found", f"cd ../$SLURM_SUBMIT_DIR\n{FIT}", "../", ""),
+    ("warning bad-arguments", "deepspeed --module tools.convert.py", "convert.py", "convert"),
+    ("warning port-in-use", f"{FOUR} &\n{FOUR}\nwait", " fit.py &", " --master_port 1234 fit.py &"),
+    (
+        "warning port-in-use",
+        f"{ARRAY}#SBATCH --gpus-per-node=2\ntorchrun --nproc_per_node=2 fit.py $SLURM_ARRAY_TASK_ID".replace(
+            "#SBATCH --gpus-per-node=4\n", ""
+        ),
+        "run ",
+        "run --standalone ",
+    ),
+    (
+        "warning tasks-repeat-work",
+        f"{HEAD}srun {FOUR}".replace("nodes=1", "nodes=2"),
+        "run torchrun",
+        "run torchrun --nnodes 2 --rdzv_backend c10d --rdzv_endpoint a",
+    ),
     ("warning script-syntax", f"{FIT}\necho done\nS=$?\nexit $S", "echo done\n", ""),
     ("warning broken-line-continuation", f'{FIT} \\\n  a\n  "$@"', "a\n", "a \\\n"),
     ("warning program-not-found", f'C="{FIT}"\nsrun "$C"', 'srun "$C"', "srun $C"),
@@ -262,3 +286,39 @@ def test_annotations_for_github(project):
     assert (
         notice.startswith("::notice title=launch not checked::") and "%250A" in notice and verdict.startswith("FAILED")
     )
+
+
+@pytest.mark.parametrize(
+    ("request_", "launch", "expected"),
+    [
+        ("--ntasks-per-node=4", "srun", []),
+        ("--ntasks=4", "srun", ["warning rendezvous-timeout"]),
+        ("--ntasks-per-node=4", "", ["warning rendezvous-timeout"]),
+        ("--ntasks-per-node=1", "srun", ["warning gpus-left-idle"]),
+        ("--ntasks-per-node=1", "SLURM_JOB_NAME=bash", []),
+    ],
+)
+def test_lightning_needs_a_task_for_each_gpu(project, problems, request_, launch, expected):
+    write(project / "fit.py", "import lightning\nlightning.Trainer()\n")
+    assert problems(f"{HEAD}#SBATCH {request_}\n{launch} {FIT}") == expected
+
+
+def test_the_only_job_that_activates_no_environment(project, problems):
+    write(project / "a.sh", f"{HEAD}source activate tuner\n{FIT}")
+    assert problems(HEAD + FIT) == []
+    write(project / "b.sh", f"{HEAD}source activate tuner\n{FIT}")
+    assert problems(HEAD + FIT) == ["warning differs-from-other-jobs"]
+
+
+def test_bash_code_under_sh_matters_where_sh_is_dash(problems):
+    script = f"{HEAD}A=(1 2)\n{FIT} ${{A[1]}}"
+    is_dash = os.path.realpath("/bin/sh").endswith("dash")
+    assert problems(script.replace("bash", "sh")) == (["warning script-syntax"] if is_dash else [])
+    assert problems(script) == []
+
+
+def test_an_option_that_a_program_with_an_unreadable_parser_never_mentions(project, problems):
+    options = "".join(f"parser.add_argument('--{name}')\n" for name in ("rate", "steps", "data"))
+    write(project / "fit.py", f"import argparse\nparser = argparse.ArgumentParser()\n{options}parser.parse_args(a())\n")
+    assert problems(f"{HEAD}{FIT} --rate 1 --corpus a") == ["warning bad-arguments"]
+    assert problems(f"{HEAD}{FIT} --rate 1 --data a") == []

@@ -100,6 +100,12 @@ OUTCOMES = {
         '  File "/p/a.py", line 1, in <module>\n    raise ValueError(\nThe columns are wrong\n',
         "failed",
     ),
+    "a save at the last step": (
+        "".join(f"step {n}/9\nstored step {n}\n" for n in range(1, 10)),
+        "finished",
+    ),
+    "a save at an earlier step": ("".join(f"step {n}/9\nstored step {n}\n" for n in range(1, 6)), "no-ending"),
+    "a counter on a line of its own": ("".join(f"<{n}/9>\nacc: 0.{n}\n" for n in range(1, 10)), "finished"),
     "it stops while saving": (f"{STEPS}Saving the model...\n", "no-ending"),
     "it stops after a library's advice": ("You should set the matmul precision on this A100\n", "no-ending"),
     "work goes on after wandb's farewell": ("wandb: Find logs at: a\n" + "loss: 0.5\n" * 9, "no-ending"),

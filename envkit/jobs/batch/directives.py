@@ -12,7 +12,7 @@ from envkit.schedulers.known import SCHEDULERS, SLURM
 
 DIRECTIVE = re.compile(rf"^[ \t]*({'|'.join(scheduler.prefix for scheduler in SCHEDULERS)})\b", re.MULTILINE)
 _WORD = re.compile(r"""(?:\\.|"[^"]*"|'[^']*'|[^\s#])+|#.*""")
-_DIRECTIVE_LIKE = re.compile(r"\s*#[#!]?\s*([A-Za-z]{3,7}):?\s+--?\w")
+_DIRECTIVE_LIKE = re.compile(r"\s*#[#!]?\s*\d*([A-Za-z]{3,7}):?\s+--?\w")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,7 +39,8 @@ class VariableUse:
         ]
         # Every variable that may be read, also by another shell, in arithmetic, or on a line that is commented out.
         arithmetic = " ".join(re.findall(r"\(\(.*\)\)|\[[^\]\n]*\]|\$\{[#!]\w+|\blet .*", text))
-        self.may_be_read = {*re.findall(r"\$\{?(\w+)", text), *re.findall(r"\w+", arithmetic)}
+        without_defaults = re.sub(r"""\b(\w+)=["']?\$\{\1:?[-=]""", "", text)
+        self.may_be_read = {*re.findall(r"\$\{?(\w+)", without_defaults), *re.findall(r"\w+", arithmetic)}
         # A variable that is given a default, or tested, anywhere is expected to come from outside.
         self.optional = {*re.findall(r"""-[znv] +["']?\$?\{?(\w+)""", text), *re.findall(r"\$\{(\w+):?[-=?+]", text)}
         self.exported = set(re.findall(r"\w+", " ".join(re.findall(r"(?:\bexport\b| -x |--env\b).*", text))))

@@ -21,6 +21,12 @@ from envkit.wording import counted
 
 _PYTHON_OPTIONS = {*"bBcdEhiImOPqRsStuvVWxX3", "", "help", "version", "check-hash-based-pycs"}
 _FLAG_OR_FIELD = r"""DEFINE_\w+\(\s*["'](\w+)|\n {4}(\w{5,}): \w"""
+# With one of these, a program has options that its own source does not list, or hands the others on.
+_TAKES_OTHER_OPTIONS = (
+    r"known_args|REMAINDER|sys\.argv|add_\w*arg\w+s\(|_arguments\(|parents=|[a-z]ArgumentParser|Parser\((?=[A-Z(\[])"
+    r"|absl|fire\b|tyro|typer|jsonargparse|simple_parsing|draccus|pyrallis|CLI|megatron|fairseq|_parser\("
+    r"""|add_argument\([^"'\s]|add_argument\(.*[%+{]"""
+)
 _NUMBERS = ("nproc_per_node", "nnodes", "node_rank", "num_gpus", "num_processes", "num_machines", "machine_rank")
 # Options of torch.distributed.launch, and of releases before those that envkit's vocabulary describes.
 _OF_OLDER_RELEASES = ("use_env", "fp16", "use_mps_device", "ipex", "use_xpu", "num_cpu_threads_per_process")
@@ -28,6 +34,7 @@ _OF_OLDER_RELEASES = ("use_env", "fp16", "use_mps_device", "ipex", "use_xpu", "n
 
 def check_launcher_arguments(context: LaunchContext) -> Iterator[Finding]:
     launch = context.launch
+    yield from _check_module_name(context)
     if not launch.launcher:
         yield from _check_python_options(context)
         return
@@ -73,7 +80,10 @@ def _check_python_options(context: LaunchContext) -> Iterator[Finding]:
             fix = Fix.say("put the option after the name of the program")
             yield context.finding(BAD_ARGUMENTS, message, fix, line=option.line)
             return
-    target = launch.target
+
+
+def _check_module_name(context: LaunchContext) -> Iterator[Finding]:
+    launch, target = context.launch, context.launch.target
     if target and launch.runs_module and re.search(r"/|\.py$", target.text) and target.is_known:
         module = target.text.removeprefix("./").removesuffix(".py")
         message = f"-m takes the name of a module, and {target.text} is a path."
@@ -139,6 +149,7 @@ def check_option_names(context: LaunchContext, program: Program) -> Iterator[Fin
     # Libraries such as absl, Fire and tyro make options from flags, fields and parameters.
     derived = {f"--{''.join(names)}" for names in program.findall(_FLAG_OR_FIELD)}
     given = {word.text.partition("=")[0]: word for word in context.arguments}
+    spells_out_all = len(spelt_out) > 2 and not program.findall(_TAKES_OTHER_OPTIONS)
     for name, word in given.items():
         if not re.fullmatch(r"--[A-Za-z][\w-]+", name) or any(option.startswith(name) for option in spelt_out):
             continue
@@ -149,6 +160,9 @@ def check_option_names(context: LaunchContext, program: Program) -> Iterator[Fin
         if close and (not is_in_source or name.replace("_", "-") == close[0].replace("_", "-")):
             message = f"The program's source has an option {close[0]}, but no {name}."
             yield _about_program(context, word.line, message, Fix.say(f"write {close[0]}"), "warning")
+        elif spells_out_all and not program.findall(rf"(?i){re.sub('[-_]', '[-_]?', name[2:].removeprefix('no-'))}"):
+            message = f"The program's source lists its options, and has no {name}."
+            yield _about_program(context, word.line, message, Fix.say("remove it, or correct its name"), "warning")
 
 
 def check_argument_count(context: LaunchContext, program: Program) -> Iterator[Finding]:

@@ -1,9 +1,11 @@
 """What the checks of one launch have in common."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from envkit.jobs.launchers.corrections import Correction
+from envkit.jobs.launchers.names import Launcher
 from envkit.jobs.launchers.script import Launch, Script, Spawner
 from envkit.jobs.launchers.topology import Topology
 from envkit.jobs.programs.reading import Program
@@ -58,6 +60,17 @@ class LaunchContext:
         # lint cannot tell how many nodes Slurm gives this step. Use the launcher's node count instead, unless the step
         # has a --nodes or --nodelist option, which might disagree with it.
         return bool(nodes) and not step.options.get("nodes", "nodelist")
+
+    @property
+    def is_alone_on_each_node(self) -> bool:
+        """Whether srun starts the launcher on several nodes, and nothing tells it of the others."""
+        launch = self.launch
+        has_default_config = launch.launcher is Launcher.ACCELERATE and not launch.options.get("config_file")
+        is_one_node = self.topology.nodes == 1 or (has_default_config and not launch.options.incomplete)
+        is_told = launch.options.get("nnodes", "num_machines", "num_nodes", "standalone")
+        is_shared_out = re.search("PROCID|NODEID", self.script.text) and not has_default_config
+        is_spread = launch.place.spawner is Spawner.SRUN and (launch.place.step.nodes or 0) > 1
+        return is_spread and is_one_node and not is_told and not is_shared_out
 
     @property
     def is_the_only_launch(self) -> bool:

@@ -57,6 +57,7 @@ def check_directives(script: Script) -> Iterator[Finding]:
         yield from _report_refusal(script, refusal)
     yield from _check_units(script)
     yield from _check_repeats(script)
+    yield from _check_log_patterns(script)
 
 
 def _check_ignored(script: Script) -> Iterator[Finding]:
@@ -122,6 +123,16 @@ def _check_repeats(script: Script) -> Iterator[Finding]:
             message = f"Line {later.line} sets --{setting.name} again, and only the last value counts."
             fix = Fix.say("keep one of the two lines")
             yield script.finding(SBATCH_DIRECTIVE_IGNORED, setting.line, setting.name, message, fix, "warning")
+
+
+def _check_log_patterns(script: Script) -> Iterator[Finding]:
+    options = script.allocation.options
+    for option in filter(None, map(options.get, ("output", "error"))) if script.scheduler is SLURM else ():
+        unknown = re.search(r"%\d*[c-ik-mo-qvwyz]\w*", option.value.text.replace("%%", ""))
+        if unknown and "\\" not in option.value.text:
+            message = f"Slurm has no file name pattern {unknown[0]}, so it is not replaced."
+            fix = Fix.say("use %j for the job's id, or %x for its name")
+            yield script.finding(SBATCH_OPTION_INVALID, option.line, unknown[0], message, fix, "warning")
 
 
 def _check_units(script: Script) -> Iterator[Finding]:

@@ -76,13 +76,19 @@ def _whole_arrays(script: Script, use: VariableUse) -> Iterator[tuple[int, str, 
 def _ignored(script: Script, use: VariableUse) -> Iterator[tuple[int, str, str, str]]:
     """Find a choice that has no effect: an argument of the script, or the values of a loop, that nothing reads."""
     for name, line in use.unread.items():
-        is_argument = re.match(rf"""\s*{name}=["']?\$\{{?[1-9@]""", script.excerpt(line))
+        is_argument = re.match(rf"""\s*{name}=["']?\$(\{{?[1-9@]|\{{{name}:?-)""", script.excerpt(line))
         if (
             is_argument
             and name not in use.exported
+            and not (script.sourcing_lines or script.unfollowed)
             and not any(name in launch.variables.values for launch in script.launches)
         ):
-            yield line, name, f"{name} takes an argument of the script, and nothing reads it.", "use it, or remove it"
+            yield (
+                line,
+                name,
+                f"{name} takes a choice of the script's user, and nothing reads it.",
+                "use it, or remove it",
+            )
     for line, text in script.nodes("for_statement"):
         name = text.split()[1]
         is_unread = not re.search(rf"(?<![\w-]){name}\b", text.partition(name)[2]) and name not in use.exported

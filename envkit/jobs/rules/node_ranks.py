@@ -148,7 +148,7 @@ def _check_srun_step(context: LaunchContext) -> Iterator[Finding]:
         message = f"The launcher waits for {nodes} nodes, but srun starts it on only {step.nodes}."
         fix = Fix.say("pass $SLURM_NNODES as the launcher's number of nodes")
         yield context.finding(RENDEZVOUS_TIMEOUT, message, fix, line=option.line if option else None)
-    elif _is_alone_on_each_node(context):
+    elif context.is_alone_on_each_node:
         flag = "--num_machines" if launch.launcher is Launcher.ACCELERATE else "--nnodes"
         message = f"srun starts the launcher on {step.nodes} nodes, but without {flag} each of them trains alone."
         fix = Fix.say(f"pass {flag}=$SLURM_NNODES; `envkit sbatch` prints a whole script")
@@ -159,15 +159,6 @@ def _check_srun_step(context: LaunchContext) -> Iterator[Finding]:
         )
         fix = Fix.say("end this srun with &, and put `wait` after the last srun")
         yield context.finding(RENDEZVOUS_TIMEOUT, message, fix)
-
-
-def _is_alone_on_each_node(context: LaunchContext) -> bool:
-    launch, nodes = context.launch, context.topology.nodes
-    has_default_config = launch.launcher is Launcher.ACCELERATE and not launch.options.get("config_file")
-    is_one_node = nodes == 1 or (has_default_config and not launch.options.incomplete)
-    is_told = launch.options.get("nnodes", "num_machines", "num_nodes", "standalone")
-    is_shared_out = re.search("PROCID|NODEID", context.script.text) and not has_default_config
-    return (launch.place.step.nodes or 0) > 1 and is_one_node and not is_told and not is_shared_out
 
 
 def _blocks_the_other_nodes(context: LaunchContext) -> bool:

@@ -58,7 +58,7 @@ def check_paths(script: Script, *, is_program_here: bool) -> PathResults:
         fix = Fix.say("correct the path, or run lint where the job is submitted")
         line = min(results.elsewhere.values())
         results.findings.append(script.finding(FILE_NOT_FOUND, line, "paths", message, fix, "warning"))
-    results.findings += [*_check_logs(script), *_check_own_path(script)]
+    results.findings += [*_check_logs(script), *_check_own_path(script), *_check_joined_paths(script)]
     return results
 
 
@@ -86,7 +86,14 @@ def _check(script: Script, need: Need, results: PathResults) -> None:
         if need.folder == HOME_FOLDER and script.scheduler.starts_at_home and need.kind is Kind.PROGRAM:
             message = f"A {script.scheduler.name} job starts in your home folder, where there is no {shown}."
             report(message, f'put cd "${script.scheduler.submit_folder_variable}" before this line')
-        elif is_relative and (need.is_strict or _starts_in_a_known_folder(need)):
+        elif need.folder.rstrip("/") == HOME_FOLDER and need.kind is Kind.PROGRAM and need.path[0].isalpha():
+            message = f"The script has changed to your home folder, where there is no {shown}."
+            report(message, "cd to the project's folder")
+        elif (
+            is_relative
+            and need.project.places(".", need.folder)
+            and (need.is_strict or _starts_in_a_known_folder(need))
+        ):
             message = f"From the folder in which the job seems to run, there is no {need.kind.value} {shown}."
             report(message, f"write the path that leads from there to {as_shown(found.path)}")
     elif (absence := _absence(need)).folder or absence.similar:
@@ -156,6 +163,8 @@ def _folders_of_a_copy(need: Need) -> list[Path]:
     """Return the project's folders for which the path's own folder may stand, in a copy that is elsewhere."""
     index, ending = need.project.index, known_ending(absolute(need.path, need.folder))
     is_bare = "/" not in need.path.removeprefix("./") and not PLACEHOLDER.search(need.path)
+    if need.path.startswith(("/etc/", "/usr/", "/opt/")):
+        return []
     is_at_top = is_bare or ending[-2:-1] == [index.root.name]
     return [*filter(os.path.isdir, index.ending_with(ending[-2:-1])), *([index.root] if is_at_top else [])]
 
@@ -228,4 +237,16 @@ def _check_own_path(script: Script) -> Iterator[Finding]:
         if line <= len(source.lines) and re.search(r"dirname\b.*\$\{?(0\b|BASH_SOURCE)", text):
             message = f"{script.scheduler.name} runs a copy of the script, so this is its spool folder, and not yours."
             yield script.finding(FILE_NOT_FOUND, line, "$0", message, Fix.say(f"start from ${variable}"), "warning")
+            return
+
+
+def _check_joined_paths(script: Script) -> Iterator[Finding]:
+    """Report a path that has a whole absolute path in its middle, as in `../$SLURM_SUBMIT_DIR`."""
+    joined = re.compile(f"[\\w.{HOME_FOLDER}{SUBMIT_FOLDER}]/+[{HOME_FOLDER}{SUBMIT_FOLDER}]")
+    for command in script.commands:
+        word = next((word for word in command.words if joined.search(word.text)), None)
+        if word and command.name != "echo" and ":" not in word.text:
+            message = "A variable in this path holds an absolute path already, so nothing may stand before it."
+            fix = Fix.say("start the path with that variable")
+            yield script.finding(FILE_NOT_FOUND, word.line or command.line, "path", message, fix, "warning")
             return

@@ -82,7 +82,7 @@ def check_rank_counts(context: LaunchContext) -> Iterator[Finding]:
     elif gpus and ranks and ranks < gpus:
         message = f"The launcher uses only {ranks} of the {gpus} GPUs on each node."
         yield context.finding(GPUS_LEFT_IDLE, message, fix, line=line)
-    elif nodes and nodes < (context.script.allocation.nodes or 0):
+    elif nodes and nodes < (context.script.allocation.nodes or 0) and not context.is_alone_on_each_node:
         message = f"The launcher uses only {nodes} of the job's {context.script.allocation.nodes} nodes."
         yield context.finding(GPUS_LEFT_IDLE, message, Fix.say("`envkit sbatch` prints a script that uses every node"))
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from envkit.jobs.launchers.corrections import with_address
 from envkit.jobs.launchers.names import Launcher
+from envkit.jobs.launchers.script import Launch
 from envkit.jobs.rules.context import LaunchContext
 from envkit.jobs.shell.words import OWN_HOST, Word
-from envkit.rules import Family, Finding, Rule
-from envkit.rules.shared import MASTER_ADDR_LOCALHOST
+from envkit.rules import Family, Finding, Fix, Rule
+from envkit.rules.shared import MASTER_ADDR_LOCALHOST, PORT_IN_USE
 
 RENDEZVOUS_NO_ENDPOINT = Rule(
     id="rendezvous-no-endpoint",
@@ -21,7 +22,40 @@ RENDEZVOUS_NO_ENDPOINT = Rule(
     remedy="Pass `--rdzv_endpoint` to torchrun. Pass `--main_process_ip` to Accelerate, without `--same_network`.",
 )
 
+_DEFAULT_PORT = 29500
 _LOOPBACK = re.compile(rf"(tcp://)?(localhost|127\.\d+\.\d+\.\d+|0\.0\.0\.0|\[?::1\]?|{OWN_HOST})(:.*)?")
+
+
+def check_port(context: LaunchContext) -> Iterator[Finding]:
+    """Report launchers that may run on one node at the same time, and that all take the same port."""
+    script, launch = context.script, context.launch
+    options, step = launch.options, launch.place.step
+    port = _port_of(launch)
+    chooses_port = options.get("standalone") or options.incomplete or options.get("config_file") or port is None
+    if chooses_port or launch.launcher is Launcher.ACCELERATE or (context.topology.nodes or 1) > 1:
+        return
+    earlier = script.launches[: script.launches.index(launch)]
+    rivals = [other for other in earlier if other.launcher and other.situation.background and _port_of(other) == port]
+    first = script.commands.index(rivals[-1].command) if rivals else 0
+    waits = any(command.name == "wait" for command in script.commands[first : script.commands.index(launch.command)])
+    is_shared = 0 < (step.gpus_per_node or 0) < 4 and not step.options.get("exclusive")
+    if rivals and not waits and not launch.place.spawner:
+        message = "An earlier launcher is still running in the background, and has taken the same port."
+        fix = Fix.say("give each launcher a port of its own")
+    elif is_shared and len(script.allocation.array_indexes()) > 1 and "%1" not in step.options.text("array"):
+        message = "Tasks of the job array that share a node all take the same port, so only the first one starts."
+        fix = Fix.say(f"derive the port from the task: --master_port=$((20000 + {script.scheduler.array_variable}))")
+    else:
+        return
+    yield context.finding(PORT_IN_USE, message, fix, severity="warning")
+
+
+def _port_of(launch: Launch) -> int | None:
+    """Return the launcher's port, or None if it is not known or is chosen freely."""
+    if launch.options.get("rdzv_endpoint", "rdzv_backend"):
+        return Word.at(launch.options.text("rdzv_endpoint").rpartition(":")[2], 0).number or None
+    option = launch.options.get("master_port")
+    return (option.value.number or None) if option else _DEFAULT_PORT
 
 
 def check_rendezvous(context: LaunchContext) -> Iterator[Finding]:

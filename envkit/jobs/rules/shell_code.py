@@ -1,6 +1,7 @@
 """Checking the shell code of a script: how it is saved, its syntax, its line continuations and its use of conda."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterator
 
@@ -101,10 +102,23 @@ def _open_here_document(source: LintedFile, complaint: Complaint) -> Finding:
 def check_shell_code(script: Script) -> Iterator[Finding]:
     yield from _check_conda(script)
     yield from _check_backslashes(script)
+    yield from _check_bash_under_sh(script)
     if script.unparsed_line is None:
         yield from _check_stray_arguments(script)
         yield from _check_cut_commands(script)
         yield from _check_swallowed_commands(script)
+
+
+def _check_bash_under_sh(script: Script) -> Iterator[Finding]:
+    """Report bash's own syntax in a script for /bin/sh. That works where sh is bash, so this host's sh decides."""
+    source = script.sources[0]
+    if not re.match(r"#! */bin/sh\b", source.text) or os.path.basename(os.path.realpath("/bin/sh")) != "dash":
+        return
+    for number, line in enumerate(source.lines, 1):
+        if found := re.match(r"\s*(source |declare |(if +)?\[\[ |\w+=\(|set .*pipefail)", line):
+            message = f"The script runs under /bin/sh, which here is dash, and only bash has {found[1].strip()}"
+            yield source.finding(SCRIPT_SYNTAX, number, "#!", f"{message}.", Fix.say("#!/bin/bash"), "warning")
+            return
 
 
 def _check_backslashes(script: Script) -> Iterator[Finding]:

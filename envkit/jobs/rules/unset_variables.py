@@ -53,7 +53,13 @@ def _report_never_set(script: Script, use: VariableUse, name: str, line: int) ->
         may_be_set = script.sourcing_lines or name in index.variables_set or USUALLY_INHERITED.fullmatch(name)
         if _near_match(name, [unread]) and not (may_be_set or unread in use.exported or _only_prints(script, line)):
             severity = "error"
-    elif USUALLY_INHERITED.fullmatch(name) or script.sourcing_lines or not script.is_batch_job:
+    elif USUALLY_INHERITED.fullmatch(name) or script.sourcing_lines:
+        return
+    elif start := next((other for other in use.assigned if name.startswith(f"{other}_") and name[-1].islower()), None):
+        message = f"The shell takes all of {name} for the name of a variable, and nothing sets that one."
+        fix = f"write ${{{start}}}{name.removeprefix(start)}, or set {name}"
+    elif not script.is_batch_job and not any(other.startswith(f"{name}_") for other in use.assigned):
+        # A script that is run by hand often gets its variables from the command line.
         return
     elif index.has_python and name not in index.variables_set and not _only_prints(script, line):
         similar = _near_match(name, use.assigned)
