@@ -100,6 +100,14 @@ MISTAKES = [
         "run torchrun",
         "run torchrun --nnodes 2 --rdzv_backend c10d --rdzv_endpoint a",
     ),
+    ("warning file-not-found", f"C=a\nif [ $1 ]; then C=configs/bsae.yaml; fi\n{FIT} $C", "bsae", "base"),
+    (
+        "warning accelerate-unknown-key",
+        f"{YAML}accelerate launch --config_file a.yaml fit.py".replace("NO", "FSDP\nmixed_precision: bfloat16"),
+        "bfloat16",
+        "bf16",
+    ),
+    ("warning background-without-wait", f"if [ $1 ]; then\n  srun {FIT} &\nfi", "&", ""),
     ("warning script-syntax", f"{FIT}\necho done\nS=$?\nexit $S", "echo done\n", ""),
     ("warning broken-line-continuation", f'{FIT} \\\n  a\n  "$@"', "a\n", "a \\\n"),
     ("warning program-not-found", f'C="{FIT}"\nsrun "$C"', 'srun "$C"', "srun $C"),
@@ -322,3 +330,10 @@ def test_an_option_that_a_program_with_an_unreadable_parser_never_mentions(proje
     write(project / "fit.py", f"import argparse\nparser = argparse.ArgumentParser()\n{options}parser.parse_args(a())\n")
     assert problems(f"{HEAD}{FIT} --rate 1 --corpus a") == ["warning bad-arguments"]
     assert problems(f"{HEAD}{FIT} --rate 1 --data a") == []
+
+
+def test_every_bad_value_is_reported_at_once_also_by_a_subclass_of_the_parser(project):
+    code = "import argparse\nclass Parser(argparse.ArgumentParser):\n    def extra(self): pass\nparser = Parser()\n"
+    write(project / "fit.py", f"{code}parser.add_argument('--steps', type=int)\nparser.parse_args()\n")
+    [finding] = lint(write(project / "job.sh", f"{HEAD}{FIT} --steps 0.5 --fast")).findings
+    assert "invalid int value: '0.5'; unrecognized arguments: --fast" in finding.message

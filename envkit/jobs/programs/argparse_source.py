@@ -100,8 +100,19 @@ class _Reader:
         )
 
     def _makes_parser(self, place: Reached, call: ast.Call) -> bool:
-        name = full_name(dotted_name(call.func), place.module)
+        name = self._class_of(place, call)
         return name == _PLAIN_PARSER or bool(_TRAINER_PARSER.fullmatch(name))
+
+    def _class_of(self, place: Reached, call: ast.Call) -> str:
+        """Return the full name of what is called. A subclass that only adds methods of its own counts as its base."""
+        name = dotted_name(call.func)
+        found = self._own.resolve(name, place.module) if "Parser" in name else None
+        if found and isinstance(found.node, ast.ClassDef) and len(found.node.bases) == 1:
+            methods = [item.name for item in found.node.body if isinstance(item, FUNCTIONS)]
+            is_used = any(_method(other) in methods for _, other in self._calls if not _is_on_self(other))
+            if not is_used and not any(method.startswith("_") or method.endswith("known_args") for method in methods):
+                return full_name(dotted_name(found.node.bases[0]), found.module)
+        return full_name(name, place.module)
 
     def _parses_command_line(self, place: Reached, call: ast.Call) -> bool:
         if _method(call) not in (*_PARSE_METHODS, *_LENIENT_PARSE_METHODS):
@@ -131,7 +142,7 @@ class _Reader:
         for parent in getattr(keywords.get("parents"), "elts", [keywords["parents"]] if "parents" in keywords else []):
             self._require_own(place, parent)
         self._signature.allows_abbreviations &= _literal(keywords.get("allow_abbrev")) is not False
-        if full_name(dotted_name(call.func), place.module) != _PLAIN_PARSER:
+        if self._class_of(place, call) != _PLAIN_PARSER:
             classes = [*call.args[:1], *([keywords["dataclass_types"]] if "dataclass_types" in keywords else [])]
             self._signature.is_trainer = True
             for given in classes:
@@ -182,7 +193,11 @@ class _Reader:
         if _is_of_deepspeed(call):
             self._signature.parameters += _OF_DEEPSPEED
             return
-        is_read = name == "print" or self._own.resolve(name, place.module) or self._makes_parser(place, call)
+        is_read = (
+            name in ("print", "hasattr", "isinstance")
+            or self._own.resolve(name, place.module)
+            or self._makes_parser(place, call)
+        )
         # Away from the code that uses a parser, a name as short as `p` or `group` is more likely something else.
         if not is_read and (is_surely_parser or "parser" in ast.unparse(call)):
             raise Unreadable(f"it hands its parser to {name or 'a function'}, which lint cannot read")
@@ -190,6 +205,10 @@ class _Reader:
 
 def _method(call: ast.Call) -> str:
     return call.func.attr if isinstance(call.func, ast.Attribute) else ""
+
+
+def _is_on_self(call: ast.Call) -> bool:
+    return dotted_name(call.func).startswith("self.")
 
 
 def _is_of_deepspeed(call: ast.Call) -> bool:

@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 from envkit.jobs.shell.words import PLACEHOLDER, UNKNOWN
 
+_ANY_ONE_WORD = f"{UNKNOWN}."
+
 
 class Unreadable(Exception):
     """The program's parameters cannot all be read from its source. The argument is the reason."""
@@ -69,6 +71,16 @@ class _Parser(argparse.ArgumentParser):
 
 def rejection_of(signature: Signature, arguments: Sequence[str]) -> Rejection | None:
     """Return why the program certainly refuses these arguments, whatever their placeholders stand for."""
+    first = _first_rejection(signature, arguments)
+    # argparse stops at the first bad value, and the user would learn of the next one only from the next job.
+    if first and (bad := re.search(r"invalid (?:\w+ value|choice): '([^']+)'", first.message)):
+        rest = [re.sub(rf"(^|=){re.escape(bad[1])}$", rf"\1{_ANY_ONE_WORD}", word) for word in arguments]
+        if rest != list(arguments) and (further := rejection_of(signature, rest)):
+            return Rejection(f"{first.message}; {further.message}", first.argument)
+    return first
+
+
+def _first_rejection(signature: Signature, arguments: Sequence[str]) -> Rejection | None:
     # The shell may turn such an argument into any number of words, options among them.
     is_open = any(argument == UNKNOWN or re.search(r"[*?]|\{.*(,|\.\.).*\}", argument) for argument in arguments)
     options = [word for word in arguments if re.fullmatch(r"--[A-Za-z][^\s=]*(=.*)?", word, re.DOTALL)]

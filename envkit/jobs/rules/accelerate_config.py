@@ -22,7 +22,7 @@ ACCELERATE_DS_CONFIG_CONFLICT = Rule(
 ACCELERATE_UNKNOWN_KEY = Rule(
     id="accelerate-unknown-key",
     family=Family.JOBS,
-    meaning="An Accelerate config has a top-level key that Accelerate does not know, or no valid `distributed_type`.",
+    meaning="An Accelerate config has a top-level key that Accelerate does not know, or a value that it refuses.",
     harm="Accelerate refuses the file.",
     remedy="Rename the key, or indent it under its section.",
 )
@@ -44,6 +44,14 @@ DS_CONFIG_IGNORED = Rule(
 # The valid values of distributed_type, including those of older Accelerate versions and of SageMaker. Any MULTI_ value
 # is accepted, because new versions of Accelerate keep adding them for new devices.
 _DISTRIBUTED_TYPE = re.compile(r"NO|DEEPSPEED|FSDP|XLA|TPU|MPS|MEGATRON_LM|MULTI_[A-Z]+|(DATA|MODEL)_PARALLEL")
+_CHOICES = {
+    ("mixed_precision",): ("no", "fp16", "bf16", "fp8"),
+    ("fsdp_config", "fsdp_auto_wrap_policy"): ("TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP"),
+    ("fsdp_config", "fsdp_backward_prefetch"): ("BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"),
+    ("fsdp_config", "fsdp_state_dict_type"): ("FULL_STATE_DICT", "LOCAL_STATE_DICT", "SHARDED_STATE_DICT"),
+    ("deepspeed_config", "offload_optimizer_device"): ("none", "cpu", "nvme"),
+    ("deepspeed_config", "offload_param_device"): ("none", "cpu", "nvme"),
+}
 
 
 def check_accelerate(config: Config, installed: Installed) -> Iterator[Finding]:
@@ -51,6 +59,7 @@ def check_accelerate(config: Config, installed: Installed) -> Iterator[Finding]:
     if config.get("compute_environment") != "AMAZON_SAGEMAKER":
         yield from _check_top_level_keys(config, installed)
     yield from _check_distributed_type(config)
+    yield from _check_choices(config)
     if isinstance(config.get("deepspeed_config"), dict):
         yield from _check_deepspeed_section(config)
 
@@ -122,6 +131,17 @@ def _check_distributed_type(config: Config) -> Iterator[Finding]:
         (closest,) = difflib.get_close_matches(value.upper(), common_types, n=1, cutoff=0)
         message = f"Accelerate refuses the distributed_type {value}."
         yield config.finding(ACCELERATE_UNKNOWN_KEY, path, message, Fix.say(f"distributed_type: {closest}"))
+
+
+def _check_choices(config: Config) -> Iterator[Finding]:
+    for path, choices in _CHOICES.items():
+        value = config.get(*path)
+        # Older releases wrote some of these as numbers.
+        is_word = isinstance(value, str) and re.fullmatch(r"[A-Za-z_]\w+", value) and UNKNOWN_IN_YAML not in value
+        if is_word and value.upper() not in map(str.upper, (*choices, "none")):
+            (closest,) = difflib.get_close_matches(value, choices, n=1, cutoff=0)
+            message = f"Accelerate knows no {path[-1]} {value}. It knows {', '.join(choices)}."
+            yield config.finding(ACCELERATE_UNKNOWN_KEY, path, message, Fix.say(f"{path[-1]}: {closest}"), "warning")
 
 
 def _check_deepspeed_section(config: Config) -> Iterator[Finding]:

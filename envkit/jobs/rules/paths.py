@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from envkit.files import list_folder
+from envkit.jobs.launchers.programs import UTILITIES
 from envkit.jobs.launchers.script import Script
 from envkit.jobs.project import as_shown, known_ending
 from envkit.jobs.rules.needed_files import Kind, Need, needed_files
@@ -59,6 +60,8 @@ def check_paths(script: Script, *, is_program_here: bool) -> PathResults:
         line = min(results.elsewhere.values())
         results.findings.append(script.finding(FILE_NOT_FOUND, line, "paths", message, fix, "warning"))
     results.findings += [*_check_logs(script), *_check_own_path(script), *_check_joined_paths(script)]
+    reported = {finding.subject for finding in results.findings}
+    results.findings += [finding for finding in _check_near_misses(script) if finding.subject not in reported]
     return results
 
 
@@ -250,3 +253,20 @@ def _check_joined_paths(script: Script) -> Iterator[Finding]:
             fix = Fix.say("start the path with that variable")
             yield script.finding(FILE_NOT_FOUND, word.line or command.line, "path", message, fix, "warning")
             return
+
+
+def _check_near_misses(script: Script) -> Iterator[Finding]:
+    """Report a config or a program that is nearly one of the project's, even where lint cannot tell how it is used."""
+    followed = {launch.command for launch in script.launches}
+    others = (command for command in script.commands if command not in followed and command.name not in UTILITIES)
+    words = [*(value for _, value in script.assignments), *(word for command in others for word in command.words[1:])]
+    for word in {word.text: word for word in words}.values():
+        ending = known_ending(word.text) if re.fullmatch(r"[^\s=]+/[\w.-]+\.(ya?ml|py|sh)", word.text) else []
+        is_named_once = len(ending) > 1 and script.text.count(ending[-1]) == 1
+        if is_named_once and not script.project.index.ending_with(ending[-1:]):
+            for folder in filter(os.path.isdir, script.project.index.ending_with(ending[-3:-1])):
+                if similar := _similar_entry(folder, ending[-1]):
+                    message, shown = f"There is no {ending[-1]} in {as_shown(folder)}.", printable(word.text)
+                    fix = Fix.say(f"did you mean {similar}?")
+                    yield script.finding(FILE_NOT_FOUND, word[-1:].line, shown, message, fix, "warning")
+                    break

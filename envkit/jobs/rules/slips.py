@@ -144,7 +144,8 @@ def _check_typography(script: Script, command: Command) -> Iterator[Finding]:
 
 
 def _check_background(script: Script) -> Iterator[Finding]:
-    last = script.launches[-1] if script.launches and script.is_batch_job else None
+    is_job = script.is_batch_job or "SLURM_JOB" in script.text
+    last = script.launches[-1] if script.launches and is_job else None
     if last and last.situation.background and last.target and not script.unfollowed:
         later = script.commands[script.commands.index(last.command) + 1 :]
         if not re.search(r"\b(wait|sleep|tail|fg)\b", script.text) and all(other.name in UTILITIES for other in later):
