@@ -1,6 +1,6 @@
 - id: envkit-lint
   name: envkit lint
-  description: Check Slurm scripts, DeepSpeed and Accelerate configs, and hostfiles
+  description: Check job scripts, DeepSpeed and Accelerate configs, and hostfiles
   entry: envkit lint
   language: python
-  files: '\.(sbatch|slurm|sh)$|(deepspeed|ds_|zero)[^.]*\.json$|accelerate[^.]*\.ya?ml$|(^|/)hostfile$'
+  files: '\.(sbatch|slurm|pbs|lsf|sh)$|(deepspeed|ds_|zero)[^.]*\.json$|accelerate[^.]*\.ya?ml$|(^|/)hostfile$'

@@ -28,7 +28,7 @@ def cluster(
     ] = None,
     nodes: Annotated[
         str | None,
-        Option("--nodes", "-w", metavar="RANGE", help="The nodes, such as node[01-04]. Default: Slurm's allocation."),
+        Option("--nodes", "-w", metavar="RANGE", help="The nodes, such as node[01-04]. Default: those of the job."),
     ] = None,
     hostfile: Annotated[Path | None, Option(help="A DeepSpeed or MPI hostfile.")] = None,
     master_addr: Annotated[

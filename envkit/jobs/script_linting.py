@@ -53,7 +53,7 @@ from envkit.jobs.rules.resources import check_array, check_resources
 from envkit.jobs.rules.setup_commands import check_setup
 from envkit.jobs.rules.siblings import check_against_siblings
 from envkit.jobs.rules.slips import check_slips
-from envkit.jobs.rules.trainer_flags import check_flags_against_config
+from envkit.jobs.rules.trainer_flags import check_flags_against_config, check_precision_flags
 from envkit.jobs.rules.unset_variables import check_unset_variables
 from envkit.jobs.rules.variables import check_variables
 from envkit.jobs.shell.bash_check import NotChecked
@@ -239,6 +239,7 @@ class _Reading:
             yield from findings
             if not any(map(DS_BATCH_SIZE_MISMATCH.raised, findings)):
                 yield from check_batch_size_of_launch(context, deepspeed)
+        yield from check_precision_flags(context)
         yield from check_bf16(self.script, launch, accelerate, deepspeed)
 
     def _program(self, launch: Launch) -> Program | None:

@@ -98,9 +98,10 @@ def test_lint_agrees_with_the_real_trainer(project, problems, cpu_stack):
         )
 
 
-def test_without_the_trainers_source_the_arguments_are_skipped(project):
+def test_without_the_trainers_source_only_the_names_of_options_are_judged(project, problems):
     write(project / "fit.py", TRAINER)
-    report = lint(write(project / "job.sh", f"{HEAD}python fit.py --nonsense"))
+    report = lint(write(project / "job.sh", f"{HEAD}python fit.py --no_use_cpu --warmup-steps a"))
+    assert problems(f"{HEAD}python fit.py --nonsense") == ["warning bad-arguments"]
     assert report.findings == () and "transformers.TrainingArguments was not found" in report.checks[-2].reason
 
 

@@ -9,8 +9,6 @@ from envkit.rules import Clues, Finding, Fix
 from envkit.wording import counted, first_few
 
 _FEWEST_PACKAGES = 3
-# People put a few links back by hand, such as bin/python.
-_SHARE_OF_LINKS = 0.8
 
 
 # This runs before the findings about single packages, which then become its symptoms.
@@ -20,11 +18,11 @@ def check_lost_links(context: Context) -> Iterator[Finding]:
     gone = {item.path for _, items in disk.damage for item in items if item.fault == "missing"}
     if not gone:
         return
-    links = {file.path: package for package, files in disk.recorded for file in files if file.kind == "link"}
-    lost = {path: package for path, package in links.items() if path in gone}
+    links = ((file.path, package) for package, files in disk.recorded for file in files if file.kind == "link")
+    lost = {path: package for path, package in links if path in gone}
     packages = list(dict.fromkeys(lost.values()))
     is_mostly_links = len(lost) * 2 > len(gone)
-    if len(packages) < _FEWEST_PACKAGES or len(lost) < len(links) * _SHARE_OF_LINKS or not is_mostly_links:
+    if len(packages) < _FEWEST_PACKAGES or not is_mostly_links:
         return
     examples = first_few([path.removeprefix(f"{prefix}/") for path in lost])
     yield FILE_MISSING.finding(

@@ -287,6 +287,8 @@ class _TraceJudge:
         to_reinstall = altered[0] if altered else file
         fix = override.fix if override and not altered else self._reinstall(to_reinstall)
         rule, clues = SYMBOL_UNDEFINED, Clues(follows=self._topics(file, *libraries))
+        if symbol.name.startswith(("Py", "_Py")):
+            clues = Clues(follows=clues.follows | named("python"))
         if trace is self._linking.mpi:
             rule, message = MPI_INIT_FAILED, f"The parts of this MPI come from different builds. {message}"
             if altered:

@@ -41,6 +41,12 @@ class VariableUse:
         arithmetic = " ".join(re.findall(r"\(\(.*\)\)|\[[^\]\n]*\]|\$\{[#!]\w+|\blet .*", text))
         without_defaults = re.sub(r"""\b(\w+)=["']?\$\{\1:?[-=]""", "", text)
         self.may_be_read = {*re.findall(r"\$\{?(\w+)", without_defaults), *re.findall(r"\w+", arithmetic)}
+        printing = r"(?m)^\s*echo\b[^>|;&\n]*$"
+        used = set(re.findall(r"\w+", re.sub(r"\w+=", "", re.sub(printing, "", without_defaults))))
+        # The variables that the job script itself sets, and then does nothing with but print, each with its line.
+        self.only_printed = {
+            name: line for name, line in self.assigned.items() if name not in used and 0 < line < LINES_PER_FILE
+        }
         # A variable that is given a default, or tested, anywhere is expected to come from outside.
         self.optional = {*re.findall(r"""-[znv] +["']?\$?\{?(\w+)""", text), *re.findall(r"\$\{(\w+):?[-=?+]", text)}
         self.exported = set(re.findall(r"\w+", " ".join(re.findall(r"(?:\bexport\b| -x |--env\b).*", text))))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from envkit.jobs.programs.modules import Module, Sources, dotted_name, full_name
-from envkit.jobs.programs.parameters import Parameter, Unreadable
+from envkit.jobs.programs.parameters import Parameter, TrainerNotFound, Unreadable
 
 _MAX_BASES = 12
 _OPTIONAL = re.compile(r"(?:typing\.)?Optional\[(.*)\]|(.*) \| None|None \| (.*)")
@@ -23,7 +23,8 @@ def _fields(name: ast.expr, module: Module, sources: Sources, depth: int) -> dic
     definition = sources.resolve(dotted_name(name), module) if depth else None
     if not definition or not isinstance(definition.node, ast.ClassDef):
         what = full_name(dotted_name(name), module) or "a class that it computes"
-        raise Unreadable(f"the source of {what} was not found; --prefix names the environment that has it")
+        kind = TrainerNotFound if re.fullmatch(r"transformers\..*TrainingArguments", what) else Unreadable
+        raise kind(f"the source of {what} was not found; --prefix names the environment that has it")
     fields: dict[str, ast.AnnAssign] = {}
     for base in reversed(definition.node.bases):
         if full_name(dotted_name(base), definition.module) not in _BASES_WITHOUT_FIELDS:

@@ -15,6 +15,10 @@ class Unreadable(Exception):
     """The program's parameters cannot all be read from its source. The argument is the reason."""
 
 
+class TrainerNotFound(Unreadable):
+    """The parameters include those of Transformers' Trainer, whose source is not at hand."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Parameter:
     # The option's spellings, or the name of a positional argument.

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from envkit.jobs.installed import Installed
 from envkit.jobs.launchers.names import Launcher
 from envkit.jobs.programs.modules import dotted_name
-from envkit.jobs.programs.parameters import Signature, rejection_of
+from envkit.jobs.programs.parameters import Signature, TrainerNotFound, rejection_of
 from envkit.jobs.programs.reading import Program
+from envkit.jobs.programs.trainer_fields import TRAINER_FIELDS
 from envkit.jobs.rules.context import LaunchContext
 from envkit.jobs.shell.options import Option
 from envkit.jobs.shell.words import UNKNOWN, Word, printable
@@ -74,6 +75,10 @@ def _check_python_options(context: LaunchContext) -> Iterator[Finding]:
     launch = context.launch
     if launch.command.name.endswith("ipython"):
         return
+    is_bare = not launch.words and re.search(r"^[^|<#]*python[\d.]*\s*$", context.script.excerpt(launch.line))
+    if is_bare and context.script.is_batch_job and launch.line == launch.command.in_shell.last_line:
+        fix = Fix.say("put the program on this line, or end the line with a backslash")
+        yield context.finding(BAD_ARGUMENTS, "Python gets no program, so it does nothing.", fix, severity="warning")
     for name, option in launch.options.given.items():
         if name not in _PYTHON_OPTIONS and Word.at(name, 0).is_known:
             message = f"Python itself gets the option {'-' * min(len(name), 2)}{name}, and refuses it."
@@ -150,6 +155,11 @@ def check_option_names(context: LaunchContext, program: Program) -> Iterator[Fin
     derived = {f"--{''.join(names)}" for names in program.findall(_FLAG_OR_FIELD)}
     given = {word.text.partition("=")[0]: word for word in context.arguments}
     spells_out_all = len(spelt_out) > 2 and not program.findall(_TAKES_OTHER_OPTIONS)
+    if isinstance(program.signature, TrainerNotFound) and not program.findall(r"\btrl\b|remaining_strings|known_args"):
+        spelt_out |= {
+            f"--{form}" for field in TRAINER_FIELDS for form in (field, field.replace("_", "-"), f"no_{field}")
+        }
+        spells_out_all = True
     for name, word in given.items():
         if not re.fullmatch(r"--[A-Za-z][\w-]+", name) or any(option.startswith(name) for option in spelt_out):
             continue
@@ -158,10 +168,10 @@ def check_option_names(context: LaunchContext, program: Program) -> Iterator[Fin
         others = set() if is_in_source or program.findall("TrainingArguments|TrlParser") else derived
         close = difflib.get_close_matches(name, (spelt_out | others) - given.keys(), 1, 0.87)
         if close and (not is_in_source or name.replace("_", "-") == close[0].replace("_", "-")):
-            message = f"The program's source has an option {close[0]}, but no {name}."
+            message = f"The program has an option {close[0]}, but no {name}."
             yield _about_program(context, word.line, message, Fix.say(f"write {close[0]}"), "warning")
-        elif spells_out_all and not program.findall(rf"(?i){re.sub('[-_]', '[-_]?', name[2:].removeprefix('no-'))}"):
-            message = f"The program's source lists its options, and has no {name}."
+        elif spells_out_all and not program.findall(rf"(?i){re.sub('[-_]', '[-_]?', re.sub('^no[-_]', '', name[2:]))}"):
+            message = f"The program seems to have no option {name}."
             yield _about_program(context, word.line, message, Fix.say("remove it, or correct its name"), "warning")
 
 

@@ -43,10 +43,9 @@ def _check_gpu_flag(context: LaunchContext, container: Container) -> Iterator[Fi
         message = "--nv comes after the image, so it is taken as the command to run."
         yield context.finding(CONTAINER_NO_GPU, message, fix, line=container.command[0].line)
     elif not by_variable and script.allocation.has_gpus and is_training:
-        # A module or a sourced file of the site may pass the GPUs to the container.
-        severity: Severity = "warning" if script.has_unknown_setup or is_amd else "error"
-        message = f"Without {flag}, the container gets no GPU."
-        yield context.finding(CONTAINER_NO_GPU, message, fix, line=container.line, severity=severity)
+        # A site can pass the GPUs to every container, as with "always use nv" in apptainer.conf.
+        message = f"Without {flag}, the container gets no GPU on most sites."
+        yield context.finding(CONTAINER_NO_GPU, message, fix, line=container.line, severity="warning")
 
 
 def _check_cleared_variables(context: LaunchContext, container: Container) -> Iterator[Finding]:

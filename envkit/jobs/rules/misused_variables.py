@@ -75,7 +75,7 @@ def _whole_arrays(script: Script, use: VariableUse) -> Iterator[tuple[int, str, 
 
 def _ignored(script: Script, use: VariableUse) -> Iterator[tuple[int, str, str, str]]:
     """Find a choice that has no effect: an argument of the script, or the values of a loop, that nothing reads."""
-    for name, line in use.unread.items():
+    for name, line in (use.unread | use.only_printed).items():
         is_argument = re.match(rf"""\s*{name}=["']?\$(\{{?[1-9@]|\{{{name}:?-)""", script.excerpt(line))
         if (
             is_argument
@@ -86,7 +86,7 @@ def _ignored(script: Script, use: VariableUse) -> Iterator[tuple[int, str, str, 
             yield (
                 line,
                 name,
-                f"{name} takes a choice of the script's user, and nothing reads it.",
+                f"{name} takes a choice of the script's user, and nothing uses it.",
                 "use it, or remove it",
             )
     for line, text in script.nodes("for_statement"):

@@ -16,7 +16,7 @@ from envkit.jobs.launchers.programs import UTILITIES
 from envkit.jobs.launchers.script import Script
 from envkit.jobs.project import as_shown, known_ending
 from envkit.jobs.rules.needed_files import Kind, Need, needed_files
-from envkit.jobs.shell.words import HOME_FOLDER, PLACEHOLDER, SUBMIT_FOLDER, absolute, printable
+from envkit.jobs.shell.words import HOME_FOLDER, PLACEHOLDER, SUBMIT_FOLDER, Word, absolute, printable
 from envkit.rules import Finding, Fix, Severity
 from envkit.rules.shared import FILE_NOT_FOUND, PROGRAM_NOT_FOUND
 from envkit.wording import first_few
@@ -234,7 +234,9 @@ def _check_logs(script: Script) -> Iterator[Finding]:
 def _check_own_path(script: Script) -> Iterator[Finding]:
     """Report a job script that looks for other files beside itself. The scheduler runs a copy of it."""
     variable, source = script.scheduler.submit_folder_variable, script.sources[0]
-    if not script.is_batch_job or re.search(rf"{variable}|scontrol show job|\bsbatch\b.*\$", source.text):
+    if not script.is_batch_job or re.search(
+        rf"{variable}|scontrol show job|(?m:^[^#\n]*\bsbatch\b.*\$\{{?(0|BASH_SOURCE))", source.text
+    ):
         return
     for line, text in script.nodes("command_substitution"):
         if line <= len(source.lines) and re.search(r"dirname\b.*\$\{?(0\b|BASH_SOURCE)", text):
@@ -260,12 +262,15 @@ def _check_near_misses(script: Script) -> Iterator[Finding]:
     followed = {launch.command for launch in script.launches}
     others = (command for command in script.commands if command not in followed and command.name not in UTILITIES)
     words = [*(value for _, value in script.assignments), *(word for command in others for word in command.words[1:])]
+    substituted = script.nodes("command_substitution")
+    words += (Word.at(path, line) for line, text in substituted for path in re.findall(r"python\S* +(\S+\.py)", text))
     for word in {word.text: word for word in words}.values():
         ending = known_ending(word.text) if re.fullmatch(r"[^\s=]+/[\w.-]+\.(ya?ml|py|sh)", word.text) else []
         is_named_once = len(ending) > 1 and script.text.count(ending[-1]) == 1
-        if is_named_once and not script.project.index.ending_with(ending[-1:]):
+        if is_named_once and not script.project.index.ending_with(ending[-2:]):
+            moved = [str(as_shown(path)) for path in script.project.index.ending_with(ending[-1:])]
             for folder in filter(os.path.isdir, script.project.index.ending_with(ending[-3:-1])):
-                if similar := _similar_entry(folder, ending[-1]):
+                if similar := _similar_entry(folder, ending[-1]) or (len(moved) == 1 and moved[0]):
                     message, shown = f"There is no {ending[-1]} in {as_shown(folder)}.", printable(word.text)
                     fix = Fix.say(f"did you mean {similar}?")
                     yield script.finding(FILE_NOT_FOUND, word[-1:].line, shown, message, fix, "warning")

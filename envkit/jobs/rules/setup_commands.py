@@ -8,7 +8,7 @@ from envkit.jobs.launchers.script import LINES_PER_FILE, Command, Script
 from envkit.jobs.launchers.variable_use import VariableUse
 from envkit.jobs.rules.siblings import DIFFERS_FROM_OTHER_JOBS
 from envkit.jobs.rules.unset_variables import VARIABLE_NEVER_SET
-from envkit.rules import Family, Finding, Fix, Rule
+from envkit.rules import Family, Finding, Fix, Rule, Severity
 
 SETUP_HAS_NO_EFFECT = Rule(
     id="setup-has-no-effect",
@@ -104,6 +104,9 @@ def _check_nounset(script: Script, use: VariableUse) -> Iterator[Finding]:
             if re.match(r"""\s*(source|\.) +["']?\S*(bashrc|bash_profile|/etc/profile)["']?\s*$""", line):
                 subject, message = "set -u", "Start-up files often read unset variables, which set -u makes fatal."
                 fix = "put set +u above this line and set -u below it"
+            elif re.match(r"\s*(conda|mamba|source) +activate\b", line):
+                subject, fix = "set -u", "put set +u above this line and set -u below it"
+                message = "The activation scripts of conda's compilers and of MKL fail under set -u."
             elif added and _OFTEN_UNSET.fullmatch(subject := added[1]) and use.first_set.get(subject) == number:
                 if subject in use.optional or (script.has_unknown_setup and subject != "PYTHONPATH"):
                     continue
@@ -111,7 +114,9 @@ def _check_nounset(script: Script, use: VariableUse) -> Iterator[Finding]:
                 fix = f"write ${{{subject}:-}}"
             else:
                 continue
-            yield script.finding(VARIABLE_NEVER_SET, number, subject, message, Fix.say(fix), "warning")
+            # Most conda environments have no such activation script.
+            severity: Severity = "note" if "activate" in line.split() else "warning"
+            yield script.finding(VARIABLE_NEVER_SET, number, subject, message, Fix.say(fix), severity)
 
 
 def _check_lack_of_activation(script: Script) -> Iterator[Finding]:

@@ -148,7 +148,12 @@ def _check_stray_arguments(script: Script) -> Iterator[Finding]:
                 "command above it."
             )
             fix = Fix.say("end each line of the command with a backslash, and put no comment between the lines")
-            yield script.finding(BROKEN_LINE_CONTINUATION, command.line, "\\", message, fix)
+            # Above any other command, this may be a comment that lost its #, and the script survives that.
+            earlier = [other for other in script.commands if other.line < command.line]
+            launches = {launch.command.in_shell.last_line for launch in script.launches}
+            is_harmful = bool(earlier) and earlier[-1].in_shell.last_line in launches
+            severity: Severity = "error" if is_harmful or re.search(r"(?m)^\s*set -\w*e", script.text) else "warning"
+            yield script.finding(BROKEN_LINE_CONTINUATION, command.line, "\\", message, fix, severity)
             return
 
 

@@ -49,6 +49,12 @@ _SLIPS = (
     _Slip(
         r"(export +)?\$\{?\w+\}?=", "An assignment takes the variable's name without a $.", "remove the $", "warning"
     ),
+    _Slip(
+        r"""(export +)?(\w+)=["']?\$\{\2:(?![-=?+ ]|\d{1,2}[:}]|[$(])""",
+        "A default needs :- after the name. With a colon alone, the shell takes a part of the variable's value.",
+        "write :- in place of the colon",
+        "warning",
+    ),
     _Slip(r"for +\$", "A loop takes its variable's name without a $.", "remove the $"),
     _Slip(
         r"""(el)?if +(\[\[?[$"\w-]|\[ .*[^\s\]]\] *(;|$)(?<!\]\]))""",

@@ -12,7 +12,7 @@ from envkit.rules import Family, Finding, Fix, Rule
 DS_PRECISION_CONFLICT = Rule(
     id="ds-precision-conflict",
     family=Family.JOBS,
-    meaning="The program's `--fp16` or `--bf16` contradicts its DeepSpeed config.",
+    meaning="The program's `--fp16` or `--bf16` contradicts the other, or its DeepSpeed config.",
     harm="The Trainer and Megatron refuse to start. Another program trains in a precision that it was not asked for.",
     remedy='Use the same precision in both, or write `"enabled": "auto"` in the config for the Trainer.',
 )
@@ -22,6 +22,12 @@ _KEY_OF_FLAG = {
     "per_device_train_batch_size": "train_micro_batch_size_per_gpu",
     "gradient_accumulation_steps": "gradient_accumulation_steps",
 }
+
+
+def check_precision_flags(context: LaunchContext) -> Iterator[Finding]:
+    if (flag := _turned_on(context, "fp16")) and _turned_on(context, "bf16"):
+        message = "The program gets both --fp16 and --bf16. The Trainer and Megatron refuse that."
+        yield context.finding(DS_PRECISION_CONFLICT, message, Fix.say("keep one"), line=flag.line, severity="warning")
 
 
 def check_flags_against_config(context: LaunchContext, deepspeed: Config) -> Iterator[Finding]:

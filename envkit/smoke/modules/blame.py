@@ -167,7 +167,7 @@ class Blamer:
 
     def _stray_data_file(self, attempt: Attempt) -> Blame | None:
         """Blame a file that a package found by listing its own folders, and that it did not install."""
-        named = [attempt.root.path, *_PATH.findall(attempt.root.message)] if attempt.root else []
+        named = [attempt.root.path, *_paths_in(attempt.root.message)] if attempt.root else []
         for path in (*named, *attempt.files_read[-1:]):
             if (host := self._installed.package_around(path)) and self._installed.is_stray(path):
                 explanation = f"It read {path}, which {host.label} did not install."
@@ -369,7 +369,7 @@ class Blamer:
         if attempt.death:
             named.append(self._installed.path_of(attempt.death.newest_module))
         if root := attempt.root:
-            named += [root.path, root.module_file, self._installed.path_of(root.module), *_PATH.findall(root.message)]
+            named += [root.path, root.module_file, self._installed.path_of(root.module), *_paths_in(root.message)]
         # A file that cannot be compiled or parsed leaves no frame, but it was the last to be read.
         paths = [*named, *(frame.file for frame in reversed(attempt.frames))]
         last_read = [path for path in reversed(attempt.files_read[-_RECENT_FILES:]) if self._installed.is_altered(path)]
@@ -391,7 +391,7 @@ class Blamer:
         named = [installed.owner_of(path) for path in self._files_involved(attempt)[:1]]
         if root:
             words = re.findall(r"[A-Za-z][\w-]+", _PATH.sub("", root.message))
-            named += [installed.owner_of(path) for path in _PATH.findall(root.message)]
+            named += [installed.owner_of(path) for path in _paths_in(root.message)]
             named += [installed.named(word) for word in dict.fromkeys(words) if word.lower() not in _PLAIN_WORDS]
             named += map(installed.provider_of, root.modules_used)
         return tuple(dict.fromkeys(filter(None, [*list(callers)[:2], attempt.module.package, *named])))
@@ -425,6 +425,11 @@ class Blamer:
         ]
         fix = self._fixes.conda("update", *from_conda) if from_conda else Fix()
         return fix + self._fixes.pip("install", "--upgrade", *from_pip) if from_pip else fix
+
+
+def _paths_in(message: str) -> list[str]:
+    """Return the paths as their packages record them. The dynamic loader writes them as it has found them."""
+    return [os.path.normpath(path) for path in _PATH.findall(message)]
 
 
 def _is_lookup_in_environ(error: Raised) -> bool:

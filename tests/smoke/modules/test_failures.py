@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.fakes import CopiedPython, Records, compile_library, make_venv
-from tests.support import clean_variables, envkit_command, envkit_json, write
+from tests.support import ROOT, clean_variables, envkit_command, envkit_json, write
 
 FILES = {
     "trees/part/_impl.py": "x = 1",
@@ -284,6 +284,9 @@ def test_envkit_runs_under_a_limit_on_memory_and_names_it(env):
     done = subprocess.run(command, env=clean_variables(), cwd="/", capture_output=True, text=True, timeout=120)
     assert done.returncode == 1, done.stderr
     assert "raise ulimit -v" in done.stdout
+    too_small = ["bash", "-c", 'ulimit -v 60000; exec sh "$@"', "-", ROOT / "bin/envkit", "doctor"]
+    done = subprocess.run(too_small, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2 and "ulimit -v 60000" in done.stderr
 
 
 @pytest.mark.parametrize("hook", ["patch.pth", "sitecustomize.py"])
