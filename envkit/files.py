@@ -6,7 +6,9 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from envkit.errors import InputError
 
@@ -83,19 +85,27 @@ def refuse_device(path: Path) -> None:
         raise InputError(path, "is a device, and not a file that can be replaced")
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Write a file so that a reader sees either the old text or the new text, and never a part."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a new file, which takes the place of `path` only once it has been written whole."""
     refuse_device(path)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_text(text, encoding="utf-8", errors="replace")
+            with open(partial, "wb") as stream:
+                yield stream
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(path, f"cannot be written: {error.strerror}") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Write a file so that a reader sees either the old text or the new text, and never a part."""
+    with replacing(path) as stream:
+        stream.write(text.encode(errors="replace"))
 
 
 def read_head(path: str | Path, size: int) -> bytes:

@@ -1,5 +1,6 @@
 """Running envkit as a user does."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -186,3 +187,15 @@ def sabotage(folder, module, code):
         f"    import {module}\n    exec({code!r})\n",
     )
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
+@contextlib.contextmanager
+def small_disk(folder):
+    """Mount a tmpfs in a namespace. Yield the words that run a command there, and the disk's path from outside."""
+    folder.mkdir()
+    script = 'mount -t tmpfs -o size=100m none "$0"; echo mounted; exec cat'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-ec", script, folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        inside = ["nsenter", f"--target={holder.pid}", "--user", "--mount", "--preserve-credentials"]
+        yield inside, Path(f"/proc/{holder.pid}/root{folder}")

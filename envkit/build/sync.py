@@ -1,7 +1,6 @@
 """Making an environment equal to a lock, or else leaving it as it was."""
 
 import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from envkit.build.install.change import Change
 from envkit.build.install.clearance import UNOWNED
 from envkit.build.install.plan import Plan, changed_projects, make_plan
 from envkit.build.install.preparation import Prepared, Request, prepare, refuse_half_lock
-from envkit.build.install.refusals import refuse_unusable_lock, refuse_unusable_prefix
+from envkit.build.install.refusals import refuse_own_environment, refuse_unusable_lock, refuse_unusable_prefix
 from envkit.build.install.rollback import commit_with_rollback
 from envkit.build.install.transaction import transaction
 from envkit.build.install.venvs import NewVenv, find_python
@@ -80,10 +79,8 @@ class Sync(Request):
         if not self.lock.of("conda") and (not target.exists or is_half_made):
             venv = NewVenv.from_python(self.base_python or find_python(self.lock.python), self.lock)
         plan = make_plan(self.lock, inventory, damaged, strays, venv)
-        if plan.remove and os.path.realpath(sys.prefix) == os.path.realpath(target.prefix):
-            raise EnvkitError(
-                "sync would remove packages from the environment that runs envkit. Install envkit outside it"
-            )
+        if plan.remove:
+            refuse_own_environment(target)
         return plan
 
     def prepare(self, plan: Plan) -> Prepared:
@@ -138,11 +135,15 @@ class Sync(Request):
         left = make_plan(self.lock, inventory, [key for fault in faults for key in fault.clues.damaged], ())
         keys = {pin.key for pin in left.install}
         problems = [*left.describe(), *(f.message for f in faults if not keys.isdisjoint(f.clues.damaged))]
-        if os.path.lexists(self.target.python):
-            outcome = process.run([self.target.python, "-ISB", "-c", ""], timeout=_START_TIMEOUT)
-            if not outcome.ok:
-                problems += [f"{self.target.python} {outcome.ending}.", *outcome.tail(3)]
-        return problems
+        return problems + why_python_does_not_start(self.target)
+
+
+def why_python_does_not_start(target: Target) -> list[str]:
+    """Return nothing if the environment's Python starts, or if it has none."""
+    if not os.path.lexists(target.python):
+        return []
+    outcome = process.run([target.python, "-ISB", "-c", ""], timeout=_START_TIMEOUT)
+    return [] if outcome.ok else [f"{target.python} {outcome.ending}.", *outcome.tail(3)]
 
 
 def _strays(findings: Sequence[Finding], target: Target) -> list[str]:

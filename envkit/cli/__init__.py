@@ -23,7 +23,7 @@ from envkit.site_file import read_site
 
 # Each command is a function in the module of the same name. The hidden `node` is in the module `cluster`.
 COMMANDS = (
-    "doctor diff smoke verify cluster explain lint sbatch run sync cache lock freeze snapshot report rules node"
+    "doctor diff smoke verify cluster explain lint sbatch run sync pack cache lock freeze snapshot report rules node"
 ).split()
 # Parameter numbers for mallopt, from glibc's malloc.h.
 _M_ARENA_MAX = -8

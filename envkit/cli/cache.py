@@ -23,7 +23,7 @@ def cache(
     everything: Annotated[bool, typer.Option("--all", help="Prune everything.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be pruned, and delete nothing.")] = False,
 ) -> None:
-    """Show or prune the cache of packages. ENVKIT_CACHE_DIR says where it is. No environment depends on it.
+    """Show or prune the cache of packages, which ENVKIT_CACHE_DIR names, and this node's copies of packs.
 
     Example: envkit cache prune --older-than 7
     """

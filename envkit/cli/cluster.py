@@ -23,6 +23,7 @@ def cluster(
     prefix: options.Prefix = None,
     name: options.Name = None,
     image: Annotated[Path | None, Option(help="Check an Apptainer image, which must contain envkit.")] = None,
+    pack: options.Pack = None,
     launcher: Annotated[
         Launcher | None, Option(help="How to reach the nodes. Default: srun inside a Slurm allocation, else ssh.")
     ] = None,
@@ -52,7 +53,7 @@ def cluster(
             metavar="SECONDS",
             min=10,
             max=86400,
-            help="The limit for the whole command. Default: 60 with --quick, else 3600.",
+            help="The limit for the whole command. Default: 60 with --quick, else 3600; 600 more with --pack.",
         ),
     ] = None,
     min_bandwidth: Annotated[float, Option(metavar="GB/S", min=0, help="The lowest bus bandwidth to accept.")] = 0,
@@ -84,6 +85,7 @@ def cluster(
         prefix=prefix,
         name=name,
         image=image,
+        pack=pack,
         launcher=launcher.value if launcher else None,
         nodes=nodes,
         hostfile=hostfile,
@@ -110,12 +112,18 @@ def cluster(
     finish(report, output_format, show_all)
 
 
-def node(name: Annotated[str, Argument()], lifetime: float = 60, mpi_world: int = 0, prefix: str | None = None) -> None:
+def node(
+    name: Annotated[str, Argument()],
+    lifetime: float = 60,
+    mpi_world: int = 0,
+    prefix: str | None = None,
+    pack: str | None = None,
+) -> None:
     """Run as the agent of `envkit cluster` on this node, or as one rank of its MPI check."""
     from envkit.commands.node import become_mpi_rank, run_agent
 
     if mpi_world:
-        become_mpi_rank(prefix, mpi_world)
+        become_mpi_rank(prefix, pack, mpi_world)
     try:
         run_agent(name, lifetime)
     except SystemExit:

@@ -23,7 +23,7 @@ Locks = Annotated[
     list[Path] | None,
     Argument(
         metavar="[LOCK]...",
-        help="Locks or listings, a folder of them, or - for standard input. "
+        help="Locks, listings or a pack, a folder of locks, or - for standard input. "
         "Default: those in this folder, or else the one that sync recorded.",
     ),
 ]
@@ -40,6 +40,10 @@ Prefix = Annotated[
     Path | None, Option("--prefix", "-p", help="A conda environment or a venv. Default: the active one.")
 ]
 Name = Annotated[str | None, Option("--name", "-n", help="A conda environment, by name.")]
+Pack = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Use a pack in place of an environment, from a copy on each node's own disk."),
+]
 Only = Annotated[list[str] | None, Option(metavar="CHECKS", help="Run only these checks, separated by commas.")]
 Skip = Annotated[list[str] | None, Option(metavar="CHECKS", help="Leave these checks out.")]
 Strict = Annotated[bool, Option("--strict", help="Exit 1 on warnings too.")]

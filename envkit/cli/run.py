@@ -4,7 +4,7 @@ import typer
 from typer.core import TyperCommand
 
 from envkit.cli import options
-from envkit.cli.output import complain
+from envkit.cli.output import complain, progress
 
 
 class Parser(TyperCommand):
@@ -17,6 +17,7 @@ def run(
     command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND [ARGUMENT]...")] = None,
     prefix: options.Prefix = None,
     name: options.Name = None,
+    pack: options.Pack = None,
 ) -> None:
     """Run a command in an activated environment.
 
@@ -27,7 +28,7 @@ def run(
     from envkit.commands.run import CannotStartError, run
 
     try:
-        run(command or (), prefix=prefix, name=name)
+        run(command or (), prefix=prefix, name=name, pack=pack, progress=progress)
     except CannotStartError as error:
         complain(str(error))
         raise typer.Exit(error.status) from None

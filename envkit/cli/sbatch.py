@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from typer import Context, Option
 from typer.core import TyperCommand
 
+from envkit.cli import options
 from envkit.cli.output import console, write
 from envkit.errors import EnvkitError
 from envkit.jobs.launchers.names import Launcher
@@ -50,6 +51,7 @@ def sbatch(
     prefix: Annotated[Path | None, Option(help="A conda environment or a venv. Default: the active one.")] = None,
     name: Annotated[str | None, Option(help="A conda environment, by name.")] = None,
     image: Annotated[Path | None, Option(help="An Apptainer image, in place of an environment.")] = None,
+    pack: options.Pack = None,
     modules: Annotated[
         list[str] | None, Option("--module", metavar="NAME", help="A module for the job to load. May be repeated.")
     ] = None,
@@ -73,6 +75,7 @@ def sbatch(
         prefix=prefix,
         name=name,
         image=image,
+        pack=pack,
         modules=modules or (),
         deepspeed_config=deepspeed_config,
         output=output,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from envkit.cluster.grouping import group_equal, group_reports, node_differences
 from envkit.cluster.messages import Inspect, Inspection, RunSmoke, SmokeResult
 from envkit.cluster.quick import as_warning, soften_difference, soften_static
-from envkit.cluster.session import Session
+from envkit.cluster.session import UNPACKING_SECONDS, Session
 from envkit.rules import Finding, Report
 from envkit.rules.model import SEVERITIES
 
@@ -34,11 +34,12 @@ def inspect_nodes(session: Session) -> tuple[Report, Comparison]:
     options = session.options
     request = Inspect(
         prefix=str(options.prefix) if options.prefix else None,
+        pack=str(options.pack) if options.pack else None,
         locks=options.locks,
         selection=options.selection,
         variables=_variables_to_forward(session),
     )
-    seconds = session.seconds_for_step(_INSPECT_TIMEOUT, share=0.6)
+    seconds = session.seconds_for_step(_INSPECT_TIMEOUT + (UNPACKING_SECONDS if options.pack else 0), share=0.6)
     answers = session.fleet.ask(session.for_all_nodes(request), Inspection, seconds)
     session.facts = {node: answer.facts for node, answer in answers.items()}
     if not answers:

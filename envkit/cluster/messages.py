@@ -32,6 +32,8 @@ class Inspect(Message, frozen=True, kw_only=True):
     """Ask the node to run the static checks, and to describe itself. Requests that start a probe must come later."""
 
     prefix: str | None
+    # A pack, in place of a prefix. The node uses its own copy of it.
+    pack: str | None = None
     locks: tuple[str, ...]
     selection: Selection
     # Environment variables to set first, for a launcher that does not forward any.

@@ -25,6 +25,8 @@ def check_mpi_world(session: Session) -> Report:
     arguments = ["node", NAME_FROM_SLURM, f"--mpi-world={len(nodes)}"]
     if options.prefix:
         arguments.append(f"--prefix={options.prefix}")
+    if options.pack:
+        arguments.append(f"--pack={options.pack}")
     if not (command := launcher.mpi_command(nodes, pmi, *arguments)):
         return skipped_report(["mpi.world"], "the environment's mpirun is not available on this node")
     seconds = session.seconds_for_step(_TIMEOUT, share=0.3)

@@ -127,7 +127,7 @@ def _nodes_report(session: Session, comparison: Comparison) -> Report:
     if launcher.has_other_parts:
         message = f"This job is heterogeneous, and only its first part, on {abbreviate(options.nodes)}, was checked."
         findings.append(CHECK_NOT_REACHED.finding(subject="nodes", message=message))
-    target = str(options.image or options.prefix)
+    target = str(options.image or options.pack or options.prefix)
     return Report(command="cluster", target=target, checks=(check,), findings=tuple(findings))
 
 

@@ -18,6 +18,8 @@ from envkit.smoke.extended import ExtendedTestOptions
 
 # The last seconds of the time limit are kept for stopping the agents and printing the report.
 _RESERVED_SECONDS = 6
+# A pack gets this much more time, because all nodes read it from one file system at once.
+UNPACKING_SECONDS = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,7 @@ class ClusterOptions:
     selection: Selection
     prefix: Path | None = None
     image: Path | None = None
+    pack: Path | None = None
     locks: tuple[str, ...] = ()
     launcher: LauncherKind | None = None
     # The job's MASTER_ADDR and MASTER_PORT.

@@ -8,10 +8,11 @@ from pathlib import Path
 from envkit.cluster.launchers import LauncherKind
 from envkit.cluster.nodes import choose_nodes
 from envkit.cluster.runner import CLUSTER_CHECKS, run_cluster
-from envkit.cluster.session import ClusterOptions
+from envkit.cluster.session import UNPACKING_SECONDS, ClusterOptions
 from envkit.environment.target import choose_target
 from envkit.errors import EnvkitError
 from envkit.locks.discovery import lock_files
+from envkit.locks.pack_file import read_pack
 from envkit.locks.reading import read_lock
 from envkit.rules import Report
 from envkit.rules.selection import Selection
@@ -30,6 +31,7 @@ def cluster(
     prefix: str | Path | None = None,
     name: str | None = None,
     image: str | Path | None = None,
+    pack: str | Path | None = None,
     launcher: LauncherKind | None = None,
     nodes: str | None = None,
     hostfile: str | Path | None = None,
@@ -50,18 +52,21 @@ def cluster(
     """Verify every node of an allocation, and the network between them. The default environment is the active one."""
     if image and name:
         raise EnvkitError("--name cannot be used with --image: use --prefix to name an environment inside the image")
+    if pack and (image or prefix or name):
+        raise EnvkitError("give --pack, --image or an environment, and only one of them")
     node_names = choose_nodes(nodes, Path(hostfile) if hostfile else None)
-    # An image holds its own lock, so the files in the current folder do not apply to it. Nor do they in a job's quick
-    # check: a project's requirements.txt says little about what the job needs in order to run.
-    lock_paths = () if (image or quick) and not (locks or stack) else _checked_locks(locks, stack)
+    # An image or a pack holds its own lock, so the files in the current folder do not apply. Nor do they in a job's
+    # quick check: a project's requirements.txt says little about what the job needs in order to run.
+    lock_paths = () if (image or pack or quick) and not (locks or stack) else _checked_locks(locks, stack)
     selection = Selection.parse(only, skip, CLUSTER_CHECKS)
-    if not image:
+    if not image and not pack:
         prefix = choose_target(prefix, name).prefix
     options = ClusterOptions(
         nodes=node_names,
         selection=selection,
         prefix=Path(prefix) if prefix else None,
         image=Path(image) if image else None,
+        pack=read_pack(Path(pack)).path if pack else None,
         locks=lock_paths,
         launcher=launcher,
         # For ssh, a node may be written as user@host.
@@ -70,7 +75,8 @@ def cluster(
         port_is_given=master_port is not None,
         pmi=mpi,
         quick=quick,
-        time_limit=time_limit or (_QUICK_TIME_LIMIT if quick else _FULL_TIME_LIMIT),
+        time_limit=time_limit
+        or (_QUICK_TIME_LIMIT if quick else _FULL_TIME_LIMIT) + (UNPACKING_SECONDS if pack else 0),
         min_bandwidth=min_bandwidth,
         build_ops=build_ops,
         require_gpu=require_gpu,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from envkit.build.pack.comparison import compare_files
 from envkit.checks.facts import Facts
 from envkit.checks.fixes import Fixes
 from envkit.checks.runner import run_static
@@ -13,7 +14,9 @@ from envkit.commands.targets import target_or_own
 from envkit.errors import EnvkitError
 from envkit.locks.discovery import choose_lock, passes_over_recorded, recorded_lock_note
 from envkit.locks.model import Choice
+from envkit.locks.pack_file import is_pack, read_pack
 from envkit.rules import Rank, Report
+from envkit.rules.merging import merge_reports
 from envkit.rules.selection import Selection
 
 
@@ -65,6 +68,9 @@ def compare(
     if lock.snapshot:
         return live_against(facts, lock.snapshot, lock.sources[0], fixes.sync(), selection)
     report = run_static(facts, lock, fixes, selection)
+    if selection.lists("files") and not selection.skips("files"):
+        packs = (read_pack(path) for path in map(Path, locks) if is_pack(path))
+        report = merge_reports(report, *(compare_files(pack, facts.inventory, deep=facts.deep) for pack in packs))
     differs = any(finding.rank is Rank.PACKAGES for finding in report.findings)
     if differs and passes_over_recorded(locks, stack, facts.target.state_folder):
         return replace(report, findings=(*report.findings, recorded_lock_note(facts.target.state_folder)))

@@ -1,6 +1,7 @@
 """`envkit node`, the hidden command that `envkit cluster` starts on each node."""
 
 import contextlib
+import logging
 import os
 import re
 import socket
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from envkit import process
+from envkit.build.pack.copies import local_copy
 from envkit.checks.facts import Facts
 from envkit.checks.snapshots.taking import take_snapshot
 from envkit.cluster.agent import serve
@@ -42,10 +44,11 @@ from envkit.cluster.messages import (
 from envkit.commands.diff import compare
 from envkit.commands.doctor import examine
 from envkit.commands.smoke import run_probes
-from envkit.environment.target import find_target
+from envkit.environment.target import Target, find_target
 from envkit.errors import InputError
 from envkit.locks.discovery import strongest_set
 from envkit.locks.model import Choice
+from envkit.locks.pack_file import read_pack
 from envkit.parallel import thread_map
 from envkit.rules.selection import Selection
 from envkit.smoke.events import condensed
@@ -53,6 +56,7 @@ from envkit.smoke.extended import ExtendedTestOptions
 from envkit.smoke.launch import PROBE_FOLDER, probe_variables, spawn_command
 from envkit.smoke.runner import SmokeOptions
 
+logger = logging.getLogger(__name__)
 _CONNECT_TIMEOUT = 3
 _NCCL_TRANSPORT = re.compile(r"NCCL INFO Using network (\S.*)")
 
@@ -64,10 +68,10 @@ def run_agent(name: str, lifetime: float) -> NoReturn:
     serve(name, lifetime, Node(name).handle)
 
 
-def become_mpi_rank(prefix: str | None, world_size: int) -> NoReturn:
+def become_mpi_rank(prefix: str | None, pack: str | None, world_size: int) -> NoReturn:
     """Replace this process with the MPI probe, which so inherits the launcher's variables and open files."""
     os.environ["ENVKIT_WORLD_SIZE"] = str(world_size)
-    facts = Facts(find_target(prefix))
+    facts = Facts(_target(prefix, pack))
     python = str(facts.target.python)
     os.execve(python, [python, "-B", str(PROBE_FOLDER / "probe_mpi.py"), "mpi.world"], facts.variables)
 
@@ -103,7 +107,7 @@ class Node:
     def _inspect(self, task: Inspect) -> Inspection | RequestFailed:
         os.environ.update(task.variables)
         try:
-            facts = self._facts = Facts(find_target(task.prefix))
+            facts = self._facts = Facts(_target(task.prefix, task.pack))
         except InputError as error:
             return RequestFailed(str(error), lacks_environment=True)
         if locks := task.locks or _own_locks(facts):
@@ -170,6 +174,10 @@ class Node:
                 # Closing alone would not wake the thread that waits in accept().
                 listener.shutdown(socket.SHUT_RDWR)
         return Done()
+
+
+def _target(prefix: str | None, pack: str | None) -> Target:
+    return find_target(local_copy(read_pack(Path(pack)), logger.info) if pack else prefix)
 
 
 def _own_locks(facts: Facts) -> tuple[str, ...]:

@@ -4,13 +4,15 @@ import logging
 import os
 import shlex
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from envkit.build.pack.copies import local_copy
 from envkit.environment.activation import activated_command
 from envkit.environment.target import find_target
 from envkit.errors import EnvkitError
+from envkit.locks.pack_file import read_pack
 
 logger = logging.getLogger(__name__)
 
@@ -22,11 +24,20 @@ class CannotStartError(EnvkitError):
         self.status = 127 if isinstance(error, FileNotFoundError) else 126
 
 
-def run(command: Sequence[str], *, prefix: str | Path | None = None, name: str | None = None) -> NoReturn:
+def run(
+    command: Sequence[str],
+    *,
+    prefix: str | Path | None = None,
+    name: str | None = None,
+    pack: str | Path | None = None,
+    progress: Callable[[str], None] = lambda message: None,
+) -> NoReturn:
     """Replace this process with the command, in the activated environment."""
     if not command or not command[0]:
         raise EnvkitError("name a command after --, as in: envkit run --prefix ~/envs/train -- python train.py")
-    target = find_target(prefix, name)
+    if pack and (prefix or name):
+        raise EnvkitError("give --pack or an environment, not both")
+    target = find_target(local_copy(read_pack(Path(pack)), progress) if pack else prefix, name)
     arguments, variables = activated_command(target, list(command))
     logger.info("running %s in %s", shlex.join(command), target.prefix)
     # Python ignores these signals, and the command would inherit that.

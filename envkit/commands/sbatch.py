@@ -14,6 +14,7 @@ from envkit.errors import EnvkitError, InputError
 from envkit.files import read_head, refuse_device, write_atomically
 from envkit.jobs.launchers.names import Launcher
 from envkit.jobs.writing import Job, lacking, write_script
+from envkit.locks.pack_file import read_pack
 from envkit.schedulers.slurm.scripts import SlurmPlanner
 from envkit.site_file import read_site
 
@@ -31,6 +32,7 @@ def sbatch(
     prefix: Path | None = None,
     name: str | None = None,
     image: Path | None = None,
+    pack: Path | None = None,
     modules: Sequence[str] = (),
     deepspeed_config: Path | None = None,
     output: Path | None = None,
@@ -38,6 +40,8 @@ def sbatch(
     """Return a job script for the command. If `output` is given, also write it there, keeping an earlier file."""
     if image and (prefix or name):
         raise EnvkitError("give --image or an environment, not both")
+    if pack and (image or prefix or name):
+        raise EnvkitError("give --pack, --image or an environment, and only one of them")
     if output and _LOG_PATTERN.search(str(output)):
         raise EnvkitError(f"-o names the job script to write. For the job's log, give --output={output}")
     if bad := [module for module in modules if not re.fullmatch(r"[^\x00-\x20-][^\x00-\x20]*", module)]:
@@ -48,8 +52,9 @@ def sbatch(
         scheduler=SlurmPlanner(),
         options=sbatch_options,
         site=read_site(),
-        target=None if image else choose_target(prefix, name),
+        target=None if image or pack else choose_target(prefix, name),
         image=image,
+        pack=read_pack(pack) if pack else None,
         modules=modules,
         timeout_minutes=timeout_minutes,
         deepspeed_config=deepspeed_config,

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +14,9 @@ from envkit.build.install.rollback import Rollback, cost_of_rollback
 from envkit.build.install.transaction import recover
 from envkit.build.install.venvs import for_venv, over_lower_layer
 from envkit.build.install.wholeness import HalfLockError
+from envkit.build.pack.installing import PackPlan, install_pack, plan_install
 from envkit.build.spec import staleness_warnings
-from envkit.build.sync import CheckFailedError, Sync, fill_cache
+from envkit.build.sync import CheckFailedError, Result, Sync, fill_cache
 from envkit.commands.console import Console
 from envkit.environment.inventory import read_inventory
 from envkit.environment.journal import unfinished_work
@@ -23,6 +24,7 @@ from envkit.environment.target import Target, choose_target
 from envkit.errors import EnvkitError
 from envkit.locks.discovery import choose_lock, lock_files, passes_over_recorded
 from envkit.locks.model import Choice, Coverage
+from envkit.locks.pack_file import is_pack, read_pack
 
 
 def sync(
@@ -57,6 +59,10 @@ def sync(
     if rollback:
         _roll_back(console, target, dry_run=dry_run, no_deps=no_deps)
         return True
+    if any(map(is_pack, locks)):
+        if len(locks) > 1 or stack or download_only or (choice and choice.given):
+            raise EnvkitError("a pack is a whole environment: give it alone, with no other lock and no --download-only")
+        return _install_pack(console, plan_install(read_pack(locks[0]), target, deep=deep), dry_run, keep_failed)
     inventory = read_inventory(target)
     lock = for_venv(choose_lock(locks, stack, target.state_folder, python=inventory.python, choice=choice or Choice()))
     for warning in staleness_warnings(lock_files(locks, stack), lock):
@@ -96,6 +102,20 @@ def sync(
         return _change(console, work, plan)
 
 
+def _install_pack(console: Console, plan: PackPlan, dry_run: bool, keep_failed: bool) -> bool:
+    target = plan.target
+    _list(console, [f"environment  {target.prefix}", f"against      {plan.pack.path} (pack)"])
+    if not plan:
+        console.say("Nothing to do: the environment is equal to the pack.")
+        return True
+    if target.exists or dry_run:
+        _list(console, ["", *plan.describe()])
+    if dry_run:
+        console.say("\nNothing was changed.")
+        return True
+    return _apply(console, target, lambda: install_pack(plan, console.progress, keep_failed=keep_failed))
+
+
 def _fill_cache(console: Console, work: Sync) -> None:
     fill_cache(replace(work, base_python=str(work.target.python)) if os.path.exists(work.target.python) else work)
     console.say(
@@ -125,7 +145,6 @@ def _prepare(console: Console, work: Sync, plan: Plan) -> Prepared:
 
 
 def _change(console: Console, work: Sync, plan: Plan) -> bool:
-    target, existed = work.target, work.target.exists
     prepared = _prepare(console, work, plan)
     if not plan:
         if work.has_lock_to_record(plan):
@@ -134,10 +153,14 @@ def _change(console: Console, work: Sync, plan: Plan) -> bool:
         exception = ", apart from your editable installs" if plan.kept_editables else ""
         console.say(f"Nothing to do: the environment is equal to the lock{exception}.")
         return True
-    if existed:
+    return _apply(console, work.target, lambda: work.apply(prepared))
+
+
+def _apply(console: Console, target: Target, change: Callable[[], Result]) -> bool:
+    if target.exists:
         _ask(console)
     try:
-        result = work.apply(prepared)
+        result = change()
     except CheckFailedError as failure:
         _list(
             console, ["The result differed from the lock, and was not kept. --keep-failed keeps it.", *failure.problems]
@@ -149,7 +172,10 @@ def _change(console: Console, work: Sync, plan: Plan) -> bool:
         _list(console, ["The environment still differs from the lock:", *result.problems])
         return False
     script = target.prefix / (ACTIVATION_SCRIPT if target.is_conda else "bin/activate")
-    console.say(f"Done. To activate it: source {shlex.quote(str(script))}")
+    if script.exists():
+        console.say(f"Done. To activate it: source {shlex.quote(str(script))}")
+    else:
+        console.say(f"Done. To use it: envkit run --prefix {shlex.quote(str(target.prefix))} -- COMMAND")
     return True
 
 

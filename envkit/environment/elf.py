@@ -54,6 +54,20 @@ def exported_names(path: str) -> list[str]:
         return []
 
 
+def run_paths(path: str) -> list[tuple[int, bytes]]:
+    """Return each DT_RPATH and DT_RUNPATH of an ELF file, with the offset of its text in the file."""
+    try:
+        with open(path, "rb") as stream:
+            starts = []
+            for segment in (s for s in ELFFile(stream).iter_segments("PT_DYNAMIC") if isinstance(s, DynamicSegment)):
+                _, table = segment.get_table_offset("DT_STRTAB")
+                tags = (tag for tag in segment.iter_tags() if tag["d_tag"] in ("DT_RPATH", "DT_RUNPATH"))
+                starts += [table + tag["d_val"] for tag in tags] if table else []
+            return [(start, os.pread(stream.fileno(), 2**16, start).partition(b"\0")[0]) for start in starts]
+    except (OSError, ValueError, ELFError):
+        return []
+
+
 def needed_by(path: str) -> tuple[str, ...]:
     """Return the DT_NEEDED names of an ELF file, or none if the file cannot be read."""
     try:

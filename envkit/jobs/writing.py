@@ -15,6 +15,7 @@ from envkit.errors import EnvkitError
 from envkit.host.containers import container_command
 from envkit.jobs.launchers.names import Launcher
 from envkit.jobs.launchers.task_commands import Training, task_command
+from envkit.locks.pack_file import Pack
 from envkit.schedulers.planning import JobPlan, Planner, TaskLayout
 from envkit.site_file import SITE_VARIABLE, Site
 
@@ -32,6 +33,7 @@ class Job:
     site: Site
     target: Target | None
     image: Path | None = None
+    pack: Pack | None = None
     modules: Sequence[str] = ()
     timeout_minutes: int = 30
     deepspeed_config: Path | None = None
@@ -45,6 +47,9 @@ def write_script(job: Job) -> str:
     if job.image:
         environment = shlex.join(["--image", str(job.image.absolute())])
         container = f"{shlex.join(container_command(job.site, job.image))} "
+    elif job.pack:
+        environment = shlex.join(["--pack", str(job.pack.path)])
+        container = f"{envkit} run {environment} -- "
     else:
         environment = shlex.join(["--prefix", str(job.target and job.target.prefix)])
         container = ""
@@ -85,6 +90,10 @@ def write_script(job: Job) -> str:
 
 def lacking(job: Job) -> str | None:
     """Return a warning if the job's image does not exist, or its environment lacks the launcher."""
+    if job.pack:
+        package = {Launcher.TORCHRUN: "torch", Launcher.SRUN: ""}.get(job.launcher, job.launcher.value)
+        names = {"", *(entry.name.lower().replace("pytorch", "torch") for entry in job.pack.summary.packages)}
+        return None if package in names else f"{job.pack.path} has no {package}"
     if job.image or not job.target:
         return None if job.image and os.path.exists(job.image) else f"{job.image} does not exist"
     program = "python" if job.launcher is Launcher.SRUN else job.launcher.value

@@ -23,6 +23,7 @@ from envkit.locks.lock_file import LockFile, Syntax
 from envkit.locks.lock_format import LockFormat
 from envkit.locks.model import Choice, Lock, cannot_vouch
 from envkit.locks.other_files import describe_other_file
+from envkit.locks.pack_file import is_pack, read_pack
 from envkit.locks.pasted.bug_report import BugReport
 from envkit.locks.pasted.cleaning import Listing, extract_listing
 from envkit.locks.pasted.conda_export import CondaExport
@@ -62,6 +63,8 @@ logger = logging.getLogger(__name__)
 
 def read_lock(path: Path, subdir: str | None = None, *, python: str = "", choice: Choice = _NO_CHOICE) -> Lock:
     """Read the file for the conda platform `subdir`, which is this machine's by default. "-" is standard input."""
+    if is_pack(path):
+        return read_pack(path).as_lock()
     name, text = display_name(path), read_text(path)
     if text.count("\n") > MAX_LINES:
         raise InputError(name, f"has more than the limit of {MAX_LINES:,} lines")

@@ -1,19 +1,17 @@
 """`sync` is killed at 56 seeded points, and runs out of disk at 16. The next run must end clean each time."""
 
 import collections
-import contextlib
 import os
 import random
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from tests.build.workshop import is_clean, set_aside, synced, tree
 from tests.fakes import make_venv
-from tests.support import clean_variables, envkit_command, envkit_json, succeed, write
+from tests.support import clean_variables, envkit_command, envkit_json, small_disk, succeed, write
 
 KILLS, FULL_DISKS = 7, 2
 MARK = "the user's own"
@@ -117,18 +115,6 @@ def test_killed_just_after_a_new_venvs_python_appears(shop, program):
     assert (shop.prefix / "etc/envkit/transaction").exists()
     synced(lock, shop.prefix)
     assert str(shop.prefix) in succeed("bash", "-ec", '. "$0/bin/activate"; pip --version', shop.prefix)
-
-
-@contextlib.contextmanager
-def small_disk(folder):
-    """Mount a tmpfs in a namespace. Yield the words that run a command there, and the disk's path from outside."""
-    folder.mkdir()
-    script = 'mount -t tmpfs -o size=100m none "$0"; echo mounted; exec cat'
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-ec", script, folder]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        assert holder.stdout.readline()
-        inside = ["nsenter", f"--target={holder.pid}", "--user", "--mount", "--preserve-credentials"]
-        yield inside, Path(f"/proc/{holder.pid}/root{folder}")
 
 
 @each_case

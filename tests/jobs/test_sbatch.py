@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,8 @@ def test_a_script_passes_lint_and_shellcheck(program, tmp_path, records, launche
     assert (run.status, run.out) == (0, "")
     assert ("warning" in run.err) == (where == "conda" or (where == "venv" and launcher != "srun"))
     assert '#SBATCH -p gpu\n#SBATCH --job-name="my job"\n#SBATCH --exclusive\n' in script.read_text()
-    assert lint(script).findings == ()
+    # One of the awkward arguments is the literal text $HOME, which few people mean.
+    assert {(finding.severity, finding.subject) for finding in lint(script).findings} <= {("warning", "$HOME")}
     succeed(program("shellcheck"), script)
 
 
@@ -254,3 +256,29 @@ def test_the_container_command_is_the_machines_own(tmp_path, installed, site, ru
     write(tmp_path / installed, "", 0o755)
     env = {"PATH": tmp_path, "ENVKIT_SITE": write(tmp_path / "site.toml", site)}
     assert f" {runtime} " in envkit("sbatch", "--image", "/a.sif", "--", "a.py", env=env).out
+
+
+@pytest.mark.cluster
+def test_it_trains_from_a_pack_with_one_unpacking_on_each_node(slurm, cpu_stack, big, tmp_path):
+    pack, disk = big / "job.tar.zst", big / "node-disks"
+    assert envkit("pack", "-p", cpu_stack, "-o", pack).status == 0
+    # The nodes share this machine's disk, so a folder for each stands in for its own.
+    site = write(tmp_path / "site.toml", f'scratch = "{disk}/$SLURMD_NODENAME"\n')
+    write(tmp_path / "train.py", TRAIN + "print('runs from', sys.prefix, os.stat(sys.prefix).st_ino)")
+    script, options = tmp_path / "job.sbatch", ["-N", 2, "--gpus-per-node=2", "--launcher=srun", "--pack", pack]
+    assert envkit("sbatch", *options, "-o", script, "--", "train.py", env={"ENVKIT_SITE": site}).status == 0
+    assert lint(script).findings == ()
+    try:
+        status, log = slurm.sbatch(script)
+        assert status == 0 and re.search(r"passed +nodes", log), log
+        assert len(list(tmp_path.glob("rank*.json"))) == 4
+        copies = [path for path in disk.glob("*/envkit-*/*") if path.is_dir()]
+        assert sorted(path.parts[-3] for path in copies) == ["n1", "n2"]
+        # The check at the job's start has unpacked it, and the ranks have used those very folders.
+        assert "unpacking" not in log
+        assert set(re.findall(r"runs from (\S+) (\d+)", log)) == {(str(c), str(c.stat().st_ino)) for c in copies}
+        check = slurm.envkit("--pack", pack, "--only", "mpi.world", env={"ENVKIT_SITE": site})
+        assert check.statuses["mpi.world"] == "passed", check.out
+    finally:
+        shutil.rmtree(disk, ignore_errors=True)
+        pack.unlink()

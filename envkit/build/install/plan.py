@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from envkit.build.fetch.distribution_files import PythonBuild
@@ -40,21 +40,25 @@ class Plan:
         return bool(self.install or self.remove or self.set_aside or self.venv)
 
     def describe(self) -> list[str]:
-        leaving = {package.key: package for package in self.remove}
-        lines = []
-        for pin in self.install:
-            old = leaving.pop(pin.key, None)
-            new = " ".join(filter(None, [pin.version or pin.url, pin.build]))
-            was = f"{old.version} {old.build}".strip() if old else ""
-            if not old:
-                lower = self.basis.find(*pin.key)
-                hides = f", which hides {lower.version} in {lower.layer}" if lower and lower.inherited else ""
-                lines.append(f"install   {pin.manager:<6}{pin.name} {new}{hides}")
-            elif was == new:
-                lines.append(f"reinstall {pin.manager:<6}{pin.name} {new}")
-            else:
-                lines.append(f"change    {pin.manager:<6}{pin.name} {was} -> {new}")
-        return lines + [f"{'remove':<10}{package.manager:<6}{package.label}" for package in leaving.values()]
+        return describe_changes(self.install, self.remove, self.basis)
+
+
+def describe_changes(install: Sequence[Pin], remove: Sequence[Package], basis: Inventory) -> list[str]:
+    leaving = {package.key: package for package in remove}
+    lines = []
+    for pin in install:
+        old = leaving.pop(pin.key, None)
+        new = " ".join(filter(None, [pin.version or pin.url, pin.build]))
+        was = f"{old.version} {old.build}".strip() if old else ""
+        if not old:
+            lower = basis.find(*pin.key)
+            hides = f", which hides {lower.version} in {lower.layer}" if lower and lower.inherited else ""
+            lines.append(f"install   {pin.manager:<6}{pin.name} {new}{hides}")
+        elif was == new:
+            lines.append(f"reinstall {pin.manager:<6}{pin.name} {new}")
+        else:
+            lines.append(f"change    {pin.manager:<6}{pin.name} {was} -> {new}")
+    return lines + [f"{'remove':<10}{package.manager:<6}{package.label}" for package in leaving.values()]
 
 
 def wanted_pins(lock: Lock, python: str) -> dict[PackageKey, Pin]:

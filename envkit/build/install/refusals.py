@@ -1,6 +1,7 @@
 """The locks and the folders that `sync` does not take on."""
 
 import os
+import sys
 from collections.abc import Iterable
 
 from envkit.environment.model import Package
@@ -43,6 +44,11 @@ def refuse_unusable_prefix(target: Target, lock: Lock) -> None:
         raise InputError(prefix, "is a venv, which cannot hold the lock's conda packages. Give a new --prefix")
     if not is_inside(os.path.realpath(target.state_folder), os.path.realpath(prefix)):
         raise InputError(target.state_folder, "is a link that leads out of the environment")
+
+
+def refuse_own_environment(target: Target) -> None:
+    if os.path.realpath(sys.prefix) == os.path.realpath(target.prefix):
+        raise EnvkitError("sync would remove packages from the environment that runs envkit. Install envkit outside it")
 
 
 def refuse_newer_glibc(packages: Iterable[Pin | Package]) -> None:

@@ -40,13 +40,19 @@ def _relocated_text(data: bytes, old: bytes, new: bytes) -> bytes:
     shebang = re.match(rb"#! *" + re.escape(old) + rb"(\S*)(.*)", data)
     if not shebang:
         return data.replace(old, new)
-    interpreter, arguments = os.fsdecode(new + shebang[1]), os.fsdecode(shebang[2].replace(old, new))
     first_line = shebang[0].replace(old, new)
     if len(first_line) > _LONGEST_SHEBANG or b" " in new:
-        name = os.path.basename(interpreter)
-        by_path = os.fsencode(f"#!/usr/bin/env {name}{arguments}")
-        first_line = python_shebang(interpreter, arguments.strip()) if name.startswith("python") else by_path
+        first_line = shebang_for(new + shebang[1], shebang[2].replace(old, new))
     return first_line + data[shebang.end() :].replace(old, new)
+
+
+def shebang_for(interpreter: bytes, arguments: bytes) -> bytes:
+    """Return the start of a script for any interpreter. `arguments` is empty, or starts with a space."""
+    name = os.path.basename(interpreter)
+    if name.startswith(b"python"):
+        return python_shebang(os.fsdecode(interpreter), os.fsdecode(arguments.strip()))
+    line = b"#!" + interpreter + arguments
+    return line if len(line) <= _LONGEST_SHEBANG and b" " not in interpreter else b"#!/usr/bin/env " + name + arguments
 
 
 def python_shebang(interpreter: str, arguments: str) -> bytes:

@@ -31,7 +31,7 @@ WRAPPERS = frozenset(
     "env exec time nohup stdbuf timeout numactl taskset nice nsys ncu xvfb-run unbuffer setsid".split()
 )
 # Programs that do so, in an environment of their own, when their first argument is `run`.
-RUNNERS = frozenset("uv pixi poetry pipenv pdm hatch conda mamba micromamba".split())
+RUNNERS = frozenset("uv pixi poetry pipenv pdm hatch conda mamba micromamba envkit".split())
 # Programs that hand a command to another job or service, where nothing of this job's allocation holds.
 SUBMITTERS = frozenset("sbatch salloc qsub bsub ray kubectl sky".split())
 # Programs and builtins that start none of their arguments.
