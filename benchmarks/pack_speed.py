@@ -35,7 +35,9 @@ def operations_in(folder, command, log, env):
 
 def main():
     prefix = stack("cpu")
-    tools = solve_and_install(STACKS / "conda-pack", STACKS / "rattler", "conda-pack", "conda", "zstd", "strace")
+    tools = solve_and_install(
+        STACKS / "conda-pack", STACKS / "rattler", "conda-pack", "conda", "zstandard", "zstd", "strace"
+    )
     with tempfile.TemporaryDirectory(dir=STACKS) as scratch:
         folder = Path(scratch)
         env = {"PATH": f"{tools}/bin:{os.environ['PATH']}", "ENVKIT_PACK_DIR": folder / "node"}
@@ -48,10 +50,11 @@ def main():
         installing = {folder / path.suffix: ["sh", "-c", unpack, path, folder / path.suffix] for path in theirs}
         installed = medians({folder / "env": installed_envkit("sync", pack, "-p", folder / "env"), **installing}, env)
         names = ("`envkit pack`, `sync`", "conda-pack, .tar.gz (its default)", "conda-pack, .tar.zst")
-        rows = [
-            (name, f"{path.stat().st_size / 1e6:.0f} MB", f"{a:.1f} s", f"{made[0] / a:.2f}", f"{b:.1f} s", f"{installed[0] / b:.2f}")
-            for name, path, a, b in zip(names, (pack, *theirs), made, installed, strict=True)
-        ]  # fmt: skip
+        rows = []
+        for name, path, *times in zip(names, (pack, *theirs), made, installed, strict=True):
+            pairs = zip(times, (made[0], installed[0]), strict=True)
+            figures = [text for seconds, ours in pairs for text in (f"{seconds:.1f} s", f"{ours / seconds:.2f}")]
+            rows.append((name, f"{path.stat().st_size / 1e6:.0f} MB", *figures))
         table(("", "File", "Making", "envkit's ratio", "Installing", "envkit's ratio"), *rows)
 
         from_pack, log = installed_envkit("run", "--pack", pack, "--", *IMPORT), folder / "calls"
