@@ -31,7 +31,7 @@ COPY --from=selection /selected/project /opt/envkit/project
 # A label cannot be computed. The default is the default stack's hash, which the build checks.
 ARG STACK
 ARG HASH_OF_OTHER_STACK=${STACK:+not-given}
-ARG LOCK_SHA256=${HASH_OF_OTHER_STACK:-43ab7e23379c2b4c4c2dd63bfdf53ec50979bd06980fe34ab9b2e24c4d060570}
+ARG LOCK_SHA256=${HASH_OF_OTHER_STACK:-6f8432fc6e4aa515faf99d626c8baa2400a1e59e3a78c3adb6f5f06122a0a53c}
 RUN sh /opt/envkit/installer/docker/install.sh project "$LOCK_SHA256"
 
 LABEL org.opencontainers.image.title="envkit" \

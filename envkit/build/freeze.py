@@ -51,13 +51,9 @@ def freeze(target: Target, output: Path, *, overwrite: bool, offline: bool) -> R
     packages = _packages_to_lock(inventory)
     if not packages:
         raise InputError(target.prefix, "has no packages to freeze")
-    depends = {package.key: package.depends for package in packages if package.manager == "conda"}
-    pins = [replace(entry.as_pin(), depends=depends.get(entry.key)) for entry in entries_of(packages)]
-    unique_pins = {pin.key: pin for pin in pins}.values()
-    pins = [replace(pin, url="") if _source_was_deleted(pin) else pin for pin in unique_pins]
     findings = [*_origin_findings(packages), *_layer_findings(inventory, packages), *_damage_findings(facts)]
-    pins, hash_findings = _with_hashes(pins, offline)
-    if not depends:
+    pins, hash_findings = _with_hashes(pins_to_lock(inventory), offline)
+    if not any(pin.manager == "conda" for pin in pins):
         pins += [Pin(manager="conda", name="python", spec=f"=={inventory.python}"), Pin(manager="conda", name="pip")]
     lock = Lock(pins=tuple(pins), conda=Coverage.LOCKED, pip=Coverage.LOCKED)
     files = render_files(lock, output.absolute(), name=target.prefix.name, header=stacks.FROZEN_HEADER)
@@ -72,6 +68,14 @@ def freeze(target: Target, output: Path, *, overwrite: bool, offline: bool) -> R
         checks=(Check(name="freeze", status="passed", detail=detail),),
         findings=(*findings, *hash_findings),
     ).finished()
+
+
+def pins_to_lock(inventory: Inventory) -> list[Pin]:
+    """Return an exact pin for each package that a copy of the environment needs."""
+    packages = _packages_to_lock(inventory)
+    depends = {package.key: package.depends for package in packages if package.manager == "conda"}
+    pins = {entry.key: replace(entry.as_pin(), depends=depends.get(entry.key)) for entry in entries_of(packages)}
+    return [replace(pin, url="") if _source_was_deleted(pin) else pin for pin in pins.values()]
 
 
 def _packages_to_lock(inventory: Inventory) -> list[Package]:

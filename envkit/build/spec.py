@@ -1,62 +1,155 @@
-"""Reading a spec (environment.in.yml and requirements.in), and checking that its lock is up to date."""
+"""Reading a spec: environment.in.yml and requirements.in."""
 
-import os
-import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import difflib
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tomli
 
-from envkit.checks.packages.lock_comparison import applicable_pins
 from envkit.errors import EnvkitError, InputError
 from envkit.files import read_small, read_text
 from envkit.locks import stacks
-from envkit.locks.conda_spec import dependency_name, spec_text
-from envkit.locks.model import Lock, Pin, merge
+from envkit.locks.conda_spec import spec_text
+from envkit.locks.formats.environment_yml import EnvironmentYml, variables_in
+from envkit.locks.formats.requirements import read_lines
+from envkit.locks.lock_file import LockFile
+from envkit.locks.model import Choice, Lock, merge
 from envkit.locks.pip_spec import local_path, requirement_text
-from envkit.locks.reading import read_lock
-from envkit.locks.writing import GENERATED_MARK, digest, pip_digest
-from envkit.packages.names import PackageKey, build_satisfies, likely_pypi_name, version_satisfies
-from envkit.rules import Check, Family, Report, Rule
-from envkit.rules.fix import Fix
-from envkit.rules.model import status_of
-from envkit.yamlfile import load_yaml
+from envkit.locks.writing import GENERATED_MARK, digest
+from envkit.packages.platforms import Platform
+from envkit.yamlfile import line_of
 
-LOCK_STALE = Rule(
-    id="lock-stale",
-    family=Family.LOCKS,
-    meaning="The lock files do not match the spec that they were generated from, or do not match each other.",
-    harm="The environment may not be what the spec asks for, and may differ between `sync`, conda and pip.",
-    remedy="Run `envkit lock`.",
-)
-
-DEFAULT_GLIBC = "2.28"
-# A lock always has these files. It has requirements-source.txt only if some package needs it.
-REQUIRED_LOCK_FILES = (stacks.CONDA_LOCK, stacks.ENVIRONMENT, stacks.REQUIREMENTS)
+PLATFORMS = ("linux-64", "linux-aarch64", "linux-ppc64le", "osx-64", "osx-arm64", "win-64")
+# `prefix` is what `conda env export` adds. It says nothing about the packages.
+_KEYS = ("name", "channels", "dependencies", "variables", "platforms", "prefix")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """The hand-written files that say which packages a stack should have."""
+    """The hand-written files that say which packages a stack should have.
 
-    name: str
-    folder: Path
-    # The packages, channels and pip options that the spec asks for.
-    requested: Lock
-    # Keys of the environment file that a lock cannot represent.
-    ignored_keys: tuple[str, ...] = ()
+    A spec holds their text, so that a change can be solved before anything is written.
+    """
 
-    def digest(self) -> str:
+    conda_file: Path
+    conda_text: str
+    pip_text: str = ""
+
+    @property
+    def folder(self) -> Path:
+        return self.conda_file.parent
+
+    @property
+    def pip_file(self) -> Path:
+        return self.folder / stacks.PIP_SPEC
+
+    @property
+    def name(self) -> str:
+        return str(self._document.get("name") or self.folder.absolute().name)
+
+    @property
+    def platforms(self) -> list[Platform]:
+        """The platforms that the spec lists. Most specs list none."""
+        names = self._list("platforms")
+        for name in names:
+            if name not in PLATFORMS:
+                cause = f"'{name}' is not a platform. Choose from {', '.join(PLATFORMS)}"
+                raise InputError(self.conda_file, cause, line_of(name))
+        return [Platform.parse(name) for name in dict.fromkeys(names)]
+
+    @property
+    def warnings(self) -> list[str]:
+        """A sentence for each key that means nothing to envkit."""
+        return [
+            f"{self.conda_file}:{self._line_of_key(key)}: '{key}' is ignored, and will not be in the lock"
+            for key in self._document
+            if key not in _KEYS
+        ]
+
+    def requested(self, platform: Platform | None = None) -> Lock:
+        """Return what the spec asks for on a platform, by default this one. Raise InputError for any mistake."""
+        platform = platform or Platform.host()
+        self._refuse_mistaken_keys()
+        conda_source = replace(self._conda_source, platform=platform)
+        pip_source = replace(conda_source, name=str(self.pip_file), text=self.pip_text)
+        conda = EnvironmentYml().read(conda_source)
+        pip = read_lines(enumerate(self.pip_text.split("\n"), 1), pip_source)
+        sources = (f"{self.conda_file} (conda environment)", f"{self.pip_file} (requirements)")
+        lock = replace(merge([conda, pip]), sources=sources if self.pip_text else sources[:1])
+        if lock.unreadable_lines:
+            raise lock.unreadable_lines[0].as_error()
+        if not lock.of("conda"):
+            raise InputError(self.conda_file, "lists no conda package. It must list at least python")
+        # The compiler's C library has the platform in its name. One line of the spec stands for each platform's own.
+        pins = [replace(pin, name=re.sub(r"^sysroot_linux-\w+", f"sysroot_{platform}", pin.name)) for pin in lock.pins]
+        return replace(lock, pins=tuple(pins))
+
+    def digest(self, platform: Platform) -> str:
         """Return a hash of what the spec asks for. Comments, line order and the folder's location do not affect it."""
-        lines = [f"channel {index} {name}" for index, name in enumerate(self.requested.channels)]
-        lines += [spec_text(pin) for pin in self.requested.of("conda")]
-        for pin in self.requested.of("pip"):
+        requested = self.requested(platform)
+        lines = [f"channel {index} {name}" for index, name in enumerate(requested.channels)]
+        lines += [spec_text(pin) for pin in requested.of("conda")]
+        lines += [f"variable {name}={value}" for name, value in requested.variables]
+        for pin in requested.of("pip"):
             lines.append(f"pip {pin.optional} {requirement_text(pin, self.folder.absolute())}")
             if project := local_path(pin.url):
                 lines += _declared_dependencies(project)
-        return digest([*lines, *self.requested.pip_options])
+        return digest([*lines, *requested.pip_options])
+
+    def changed_files(self) -> dict[Path, str]:
+        """Return the texts that are not yet on disk."""
+        texts = {self.conda_file: self.conda_text, self.pip_file: self.pip_text}
+        return {path: text for path, text in texts.items() if text != (read_text(path) if path.exists() else "")}
+
+    @cached_property
+    def _conda_source(self) -> LockFile:
+        return LockFile(
+            name=str(self.conda_file),
+            text=self.conda_text,
+            folder=self.folder,
+            platform=Platform.host(),
+            python="",
+            choice=Choice(),
+            is_spec=True,
+        )
+
+    @property
+    def _document(self) -> dict[str, Any]:
+        return self._conda_source.yaml_mapping
+
+    def _line_of_key(self, key: str) -> int | None:
+        match = re.search(rf"""^[ \t]*["']?{re.escape(key)}["']?[ \t]*:""", self.conda_text, re.MULTILINE | re.I)
+        return self.conda_text.count("\n", 0, match.start()) + 1 if match else None
+
+    def _list(self, key: str) -> list[str]:
+        value = self._document.get(key) or []
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            raise InputError(
+                self.conda_file, f"'{key}' must be a list, with '- ' before each name", self._line_of_key(key)
+            )
+        return value
+
+    def _refuse_mistaken_keys(self) -> None:
+        for key in self._document.keys() - _KEYS:
+            if key == "pip":
+                cause = f"'pip' has no meaning at the top level. Move its packages to {stacks.PIP_SPEC}"
+                raise InputError(self.conda_file, cause, self._line_of_key(key))
+            if meant := difflib.get_close_matches(key, _KEYS, n=1, cutoff=0.8):
+                cause = f"'{key}' is not a key of an environment file. Write '{meant[0]}'"
+                raise InputError(self.conda_file, cause, self._line_of_key(key))
+        if "dependencies" not in self._document:
+            raise InputError(self.conda_file, "has no 'dependencies:' list. It must list at least python")
+        self._list("channels")
+        variables = self._document.get("variables") or {}
+        if not isinstance(variables, dict):
+            cause = "'variables' must be a mapping, with one 'NAME: value' on each line"
+            raise InputError(self.conda_file, cause, self._line_of_key("variables"))
+        for name in variables.keys() - dict(variables_in(variables)).keys():
+            cause = f"'{name}' cannot be set. A variable has a name of letters, digits and _, and a single value"
+            raise InputError(self.conda_file, cause, self._line_of_key(name))
 
 
 def _declared_dependencies(project: Path) -> list[str]:
@@ -80,140 +173,14 @@ def read_pyproject(path: Path) -> dict[str, Any]:
 
 def read_spec(location: Path) -> Spec:
     """Return the spec in a folder. `location` may also be a conda environment file with any name."""
-    folder, conda_file = (location, location / stacks.CONDA_SPEC) if location.is_dir() else (location.parent, location)
+    conda_file = location / stacks.CONDA_SPEC if location.is_dir() else location
     if location.is_dir() and not conda_file.exists():
-        own_file = folder / stacks.ENVIRONMENT
-        hint = f"mv {own_file} {conda_file}" if is_hand_written(own_file) else "envkit lock --from cuda12"
-        raise EnvkitError(f"the spec {conda_file} does not exist. To create it: {hint}")
-    files = [conda_file]
-    if (folder / stacks.PIP_SPEC).exists():
-        files.append(folder / stacks.PIP_SPEC)
-    requested = merge([read_lock(path) for path in files])
-    if requested.unreadable_lines:
-        raise requested.unreadable_lines[0].as_error()
-    if not requested.of("conda"):
-        raise InputError(conda_file, "lists no conda package. It must list at least python")
-    document = load_yaml(read_text(conda_file), conda_file)
-    document = document if isinstance(document, dict) else {}
-    return Spec(
-        name=str(document.get("name") or folder.absolute().name),
-        folder=folder,
-        requested=requested,
-        ignored_keys=tuple(key for key in ("variables", "platforms") if key in document),
-    )
+        raise EnvkitError(f"the spec {conda_file} does not exist. To make one from what this folder has: envkit init")
+    pip_file = conda_file.with_name(stacks.PIP_SPEC)
+    pip_text = read_text(pip_file) if pip_file.exists() else ""
+    return Spec(conda_file=conda_file, conda_text=read_text(conda_file), pip_text=pip_text)
 
 
 def is_hand_written(path: Path) -> bool:
     """Tell whether the file exists and was not generated by envkit."""
     return path.exists() and GENERATED_MARK not in read_text(path)
-
-
-def previous_lock(folder: Path) -> Lock:
-    """Return the lock that is already in the folder. It is empty if there is none."""
-    names = (stacks.CONDA_LOCK, stacks.REQUIREMENTS, stacks.SOURCE_REQUIREMENTS)
-    return merge([read_lock(folder / name) for name in names if (folder / name).exists()])
-
-
-def previous_metadata(folder: Path) -> dict[str, str]:
-    """Return what `envkit lock` stored in conda-lock.yml: the glibc version, and hashes of the spec and PyPI pins."""
-    path = folder / stacks.CONDA_LOCK
-    try:
-        metadata = load_yaml(read_text(path), path)["metadata"] if path.exists() else {}
-        return {"spec": next(iter(metadata["content_hash"].values())), **metadata.get("custom_metadata", {})}
-    except (KeyError, TypeError, AttributeError, StopIteration):
-        return {}
-
-
-def reasons_stale(spec: Spec, folder: Path) -> Iterator[str]:
-    """Yield each reason why the lock in the folder is stale. This needs no network and no solver."""
-    if absent := [name for name in REQUIRED_LOCK_FILES if not os.path.exists(folder / name)]:
-        yield from (f"{folder / name} does not exist." for name in absent)
-        return
-    lock, metadata = previous_lock(folder), previous_metadata(folder)
-    if metadata.get("spec") != spec.digest():
-        yield "The spec has changed since the lock was made."
-    if metadata.get("requirements") != pip_digest(lock, folder.absolute()):
-        yield f"The requirements files have changed since {stacks.CONDA_LOCK} was made."
-    yield from _environment_file_mismatches(read_lock(folder / stacks.ENVIRONMENT), lock)
-    yield from _unmet_requests(spec, lock)
-    yield from _missing_dependencies(lock)
-
-
-def _environment_file_mismatches(environment: Lock, lock: Lock) -> Iterator[str]:
-    """Yield the ways in which the generated environment.yml differs from the other lock files."""
-
-    def conda_builds(source: Lock) -> set[tuple[str, str | None, str]]:
-        return {(pin.name, pin.version, pin.build) for pin in source.of("conda")}
-
-    if names := sorted({name for name, _, _ in conda_builds(lock) ^ conda_builds(environment)}):
-        yield f"{stacks.ENVIRONMENT} and {stacks.CONDA_LOCK} disagree on {', '.join(names)}."
-    if {pin.key for pin in environment.of("pip")} != {pin.key for pin in lock.of("pip") if not pin.built_last}:
-        yield f"{stacks.ENVIRONMENT} does not install the packages of {stacks.REQUIREMENTS}."
-
-
-def _unmet_requests(spec: Spec, lock: Lock) -> Iterator[str]:
-    locked = {pin.key: pin for pin in lock.pins}
-    python = locked.get(PackageKey("conda", "python"))
-    for request in applicable_pins(spec.requested, (python.version or "") if python else ""):
-        pin = locked.get(request.key)
-        if pin is None:
-            # A requested PyPI package has no pin if conda provides it, so only a missing conda package is reported
-            # here. A change to the PyPI requests is detected by the hashes in the lock's metadata.
-            if request.manager == "conda":
-                yield f"The spec asks for {request.name}, which is not in the lock."
-        elif pin.version:
-            is_version_allowed = version_satisfies(request.manager, pin.version, request.spec)
-            if not is_version_allowed or not build_satisfies(pin.build, request.build):
-                yield f"The lock has {pin.name} {pin.version}, which the spec does not allow."
-
-
-def _missing_dependencies(lock: Lock) -> Iterator[str]:
-    locked = {pin.key.name for pin in lock.of("conda")}
-    for pin in lock.of("conda"):
-        for name in map(dependency_name, pin.depends or ()):
-            # Names such as __glibc are virtual packages. They describe the host, and are never installed.
-            if not name.startswith("__") and name not in locked:
-                yield f"{pin.name} needs {name}, which is not in the lock."
-
-
-def staleness_warnings(files: Sequence[Path], lock: Lock) -> Iterator[str]:
-    """Yield a warning for each way in which a lock file no longer matches the spec in the same folder."""
-    for file in files:
-        folder = file.parent
-        try:
-            if file.name == stacks.CONDA_LOCK and (folder / stacks.CONDA_SPEC).exists():
-                spec = read_spec(folder)
-                if previous_metadata(folder).get("spec") != spec.digest():
-                    command = shlex.join(["envkit", "lock", str(folder)])
-                    yield f"the lock is stale: the spec has changed since it was made. To lock again: {command}"
-                return
-            if file.name == stacks.REQUIREMENTS and (folder / stacks.PIP_SPEC).exists():
-                versions = {pin.key: pin.version for pin in lock.pins if pin.is_exact}
-                for request in read_lock(folder / stacks.PIP_SPEC).pins:
-                    if (
-                        request.name
-                        and not (request.optional or request.marker)
-                        and not _is_satisfied(request, versions)
-                    ):
-                        wanted = f"{request.name}{request.spec}"
-                        yield f"the lock is stale: {request.file} asks for {wanted}, which {file} lacks"
-        except EnvkitError as error:
-            yield f"the lock may be stale, because its spec cannot be read: {error}"
-
-
-def _is_satisfied(request: Pin, versions: Mapping[PackageKey, str | None]) -> bool:
-    """Tell whether the locked versions satisfy a PyPI requirement. A conda package may provide it."""
-    if request.key not in versions:
-        return any(key.manager == "conda" and likely_pypi_name(key.name) == request.key.name for key in versions)
-    return (version := versions[request.key]) is None or version_satisfies("pip", version, request.spec)
-
-
-def staleness_report(spec: Spec, folder: Path) -> Report:
-    """Return the report of `envkit lock --check` for the lock in the folder."""
-    output_option = [] if folder == spec.folder else ["--output", str(folder)]
-    fix = Fix.run("envkit", "lock", spec.folder, *output_option)
-    reasons = tuple(reasons_stale(spec, folder))
-    message = "\n".join(reasons)
-    findings = (LOCK_STALE.finding(subject=str(folder), message=message, fix=fix),) if reasons else ()
-    checks = (Check(name="lock", status=status_of(findings)),)
-    return Report(command="lock", compared_with=spec.requested.sources, checks=checks, findings=findings).finished()

@@ -23,8 +23,10 @@ from envkit.site_file import read_site
 
 # Each command is a function in the module of the same name. The hidden `node` is in the module `cluster`.
 COMMANDS = (
-    "doctor diff smoke verify cluster explain lint sbatch run sync pack cache lock freeze snapshot report rules node"
+    "doctor diff smoke verify cluster explain lint sbatch run init add remove lock sync pack cache freeze snapshot "
+    "report rules node"
 ).split()
+_SKIPPING_SHUTDOWN = {"sync", "lock", "init", "add", "remove", "diff", "doctor"}
 # Parameter numbers for mallopt, from glibc's malloc.h.
 _M_ARENA_MAX = -8
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -68,7 +70,7 @@ def main() -> None:
     try:
         _run(arguments)
     except SystemExit as leaving:
-        if arguments[:1] in (["sync"], ["lock"], ["diff"], ["doctor"]) and isinstance(leaving.code, int):
+        if _SKIPPING_SHUTDOWN.intersection(arguments[:1]) and isinstance(leaving.code, int):
             # Skip Python's shutdown. rattler's threads can crash it just after a download, and it slows a quick diff.
             with contextlib.suppress(OSError):
                 sys.stdout.flush()

@@ -13,7 +13,8 @@ def diff(
     prefix: options.Prefix = None,
     name: options.Name = None,
     against: Annotated[
-        Path | None, Option(metavar="OTHER", help="Compare with a snapshot or another environment, and its host.")
+        Path | None,
+        Option(metavar="OTHER", help="Compare with a snapshot or another environment, or a lock with a lock."),
     ] = None,
     environment: options.Environment = None,
     platform: options.Platform = None,
@@ -35,6 +36,8 @@ def diff(
     Example: envkit diff conda-lock.yml requirements.txt --prefix ~/envs/train
 
     Example: envkit diff fails.json --against works.json
+
+    Example: envkit diff new-lock/ --against old-lock/
     """
     from envkit.commands.diff import diff
 

@@ -13,6 +13,27 @@ class Mpi(str, Enum):
     conda = "conda"
 
 
+class Resolver(str, Enum):
+    uv = "uv"
+    pip_tools = "pip-tools"
+
+
+Glibc = Annotated[
+    str | None, Option(metavar="VERSION", help="The oldest glibc to run on. Default: as before, or 2.28.")
+]
+ResolverOption = Annotated[
+    Resolver | None, Option(help="What solves PyPI's side. pip-tools follows pip.conf. Default: as before, or uv.")
+]
+ExcludeNewer = Annotated[
+    str | None,
+    Option(metavar="DATE", help="Use nothing published after this day, such as 2024-06-30. 'none' lifts it."),
+]
+Platforms = Annotated[
+    list[str] | None, Option("--platform", metavar="NAME", help="Lock for this platform too, such as linux-aarch64.")
+]
+SpecFolder = Annotated[Path, Option("--spec", metavar="FOLDER", help="The folder with the spec and the lock.")]
+
+
 def with_upgrade_value(arguments: list[str]) -> list[str]:
     """Turn a bare --upgrade into --upgrade=*, because typer has no option whose value may be left out."""
     following = [*arguments[1:], "-"]
@@ -38,9 +59,10 @@ def lock(
         Option(metavar="[NAME]", help="Release the pin of this package, or with no name, all pins."),
     ] = None,
     check: Annotated[bool, Option("--check", help="Only say whether the lock is stale. Exit 1 if it is.")] = False,
-    glibc: Annotated[
-        str | None, Option(metavar="VERSION", help="The oldest glibc to run on. Default: as before, or 2.28.")
-    ] = None,
+    glibc: Glibc = None,
+    resolver: ResolverOption = None,
+    exclude_newer: ExcludeNewer = None,
+    platform: Platforms = None,
     mpi: Annotated[
         Mpi | None, Option(help="Change the spec to use the machine's own MPI, or conda's. Default: as the spec says.")
     ] = None,
@@ -48,18 +70,23 @@ def lock(
 ) -> None:
     """Turn a spec into conda-lock.yml, a hashed requirements.txt and a pinned environment.yml.
 
-    Example: envkit lock --from cuda12; echo peft >> requirements.in; envkit lock
+    Example: envkit lock --upgrade transformers
     """
-    from envkit.commands.lock import lock
+    from envkit.commands.lock import LockOptions, lock
 
     report = lock(
         console(),
         spec,
+        LockOptions(
+            glibc=glibc,
+            resolver=resolver.value if resolver else None,
+            exclude_newer=exclude_newer,
+            platforms=platform or (),
+        ),
         output=output,
         start_from=start_from,
         upgrade=upgrade or (),
         check=check,
-        glibc=glibc,
         mpi=mpi.value if mpi else None,
     )
     if report:

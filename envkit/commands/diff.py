@@ -9,6 +9,7 @@ from envkit.checks.facts import Facts
 from envkit.checks.fixes import Fixes
 from envkit.checks.runner import run_static
 from envkit.checks.snapshots.diff_against import diff_against, live_against
+from envkit.checks.snapshots.two_locks import compare_locks, read_if_lock
 from envkit.commands.live import LiveOptions
 from envkit.commands.targets import target_or_own
 from envkit.errors import EnvkitError
@@ -42,13 +43,19 @@ def diff(
     options = LiveOptions.parse(only, skip, live, timeout, progress)
     if against:
         if stack or len(locks) > 1 or (locks and (prefix or name)):
-            raise EnvkitError("--against compares with one environment or one snapshot, and takes no lock")
+            raise EnvkitError("--against compares one environment, snapshot or lock with one other")
         if environment or platform or groups or extras:
             raise EnvkitError("--against has no use for --environment, --platform, --group or --extra")
     if against and locks:
         if options.is_live:
             raise EnvkitError("--live imports the packages of an environment: name it with --prefix")
-        report = diff_against(Path(locks[0]), Path(against), options.selection, deep)
+        new, old = Path(locks[0]), Path(against)
+        # Standard input can be read only once, so a side that is given as "-" is taken to be a snapshot.
+        sides = [None if str(path) == "-" else read_if_lock(path) for path in (new, old)]
+        if sides[0] and sides[1]:
+            report = compare_locks(new, sides[0], sides[1])
+        else:
+            report = diff_against(new, old, options.selection, deep)
         return replace(report, strict=strict).finished()
     facts = Facts(target_or_own(prefix, name), deep=deep, reads_code=options.is_live)
     if against:

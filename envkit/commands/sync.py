@@ -15,7 +15,7 @@ from envkit.build.install.transaction import recover
 from envkit.build.install.venvs import for_venv, over_lower_layer
 from envkit.build.install.wholeness import HalfLockError
 from envkit.build.pack.installing import PackPlan, install_pack, plan_install
-from envkit.build.spec import staleness_warnings
+from envkit.build.staleness import staleness_warnings
 from envkit.build.sync import CheckFailedError, Result, Sync, fill_cache
 from envkit.commands.console import Console
 from envkit.environment.inventory import read_inventory

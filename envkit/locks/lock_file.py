@@ -40,6 +40,8 @@ class LockFile:
     platform: Platform
     python: str
     choice: Choice
+    # The file is to be solved. What a comparison may pass over is then a mistake.
+    is_spec: bool = False
 
     def has_line(self, pattern: str) -> bool:
         """Tell whether some line starts with the regular expression. Indentation and letter case are ignored."""

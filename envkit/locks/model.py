@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal
 
@@ -76,6 +76,8 @@ class Pin:
     built_last: bool = False
     # pip's options for this one requirement, such as --config-settings.
     options: tuple[str, ...] = ()
+    # The packages and spec files that asked for the package. Only a solver fills this in.
+    via: tuple[str, ...] = field(default=(), compare=False)
     file: str | None = None
     line: int | None = None
 
@@ -143,6 +145,8 @@ class Lock:
     pip: Coverage = Coverage.NOTHING
     channels: tuple[str, ...] = ()
     pip_options: tuple[str, ...] = ()
+    # The environment variables that activation sets, as pairs of a name and a value.
+    variables: tuple[tuple[str, str], ...] = ()
     unreadable_lines: tuple[UnreadableLine, ...] = ()
     # Reasons, apart from unreadable lines, why a comparison with this lock may be incomplete or misleading.
     caveats: tuple[Finding, ...] = ()
@@ -289,6 +293,7 @@ def merge(locks: Sequence[Lock]) -> Lock:
         pip=max((lock.pip for lock in locks), default=Coverage.NOTHING),
         channels=tuple(dict.fromkeys(channel for lock in locks for channel in lock.channels)),
         pip_options=tuple(dict.fromkeys(option for lock in locks for option in lock.pip_options)),
+        variables=tuple(dict(pair for lock in locks for pair in lock.variables).items()),
         unreadable_lines=tuple(dict.fromkeys(line for lock in locks for line in lock.unreadable_lines)),
         caveats=tuple(dict.fromkeys(caveat for lock in locks for caveat in lock.caveats)),
         python=",".join(dict.fromkeys(lock.python for lock in locks if lock.python)),

@@ -38,5 +38,15 @@ class Platform:
         """The processor as `uname -m` and wheel tags spell it, such as "x86_64"."""
         return "x86_64" if self.machine == "64" else self.machine
 
+    @property
+    def marker_variables(self) -> dict[str, str]:
+        """The values by which a requirement's marker tells this platform from others."""
+        system = {"osx": "Darwin", "win": "Windows"}.get(self.system, "Linux")
+        return {
+            "sys_platform": "win32" if self.system == "win" else system.lower(),
+            "platform_system": system,
+            "platform_machine": "AMD64" if str(self) == "win-64" else self.architecture,
+        }
+
     def __str__(self) -> str:
         return f"{self.system}-{self.machine}" if self.machine else self.system

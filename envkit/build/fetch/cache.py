@@ -23,7 +23,7 @@ from envkit.errors import InputError
 from envkit.files import list_folder, read_head
 
 Kind = Literal["conda", "pip", "built"]
-PACKAGES, SCRATCH, BUILD_TOOLS, MICROMAMBA = "packages", "scratch", "build-tools", "micromamba"
+PACKAGES, SCRATCH, BUILD_TOOLS, SOLVERS = "packages", "scratch", "build-tools", "solvers"
 ORIGIN_FILE = "origin.json"
 # Raise the number in this prefix when the layout of an unpacked package changes. Different releases of envkit can then
 # share one cache.

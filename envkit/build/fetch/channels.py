@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rattler import Client, Config, Gateway, Subdir
+from rattler import Client, Config, Gateway, RepoDataRecord, Subdir
 
 from envkit.build.fetch.cache import Cache
 from envkit.errors import EnvkitError, InputError
@@ -15,28 +15,52 @@ from envkit.locks.conda_spec import pin_from_url
 from envkit.locks.model import Pin
 from envkit.locks.writing import ALIAS
 from envkit.packages.conda_settings import adopt_site_settings, channel_alias, channel_url, conda_setting, default_alias
+from envkit.packages.platforms import Platform
 
 REPODATA = "repodata"
 _REPODATA_TIMEOUT = 3600
 
 
-def search_channels(channels: Sequence[str], specs: Sequence[str], cache: Cache) -> list[Pin]:
-    """Return the packages that match. Within a channel, the oldest comes first."""
+class ChannelError(EnvkitError):
+    def __init__(self, channels: Sequence[str], cause: Exception) -> None:
+        super().__init__(f"cannot read the channels {', '.join(channels)}: {cause}")
+
+
+def open_gateway(cache: Cache) -> Gateway:
+    """Return rattler's reader of repodata."""
     adopt_site_settings()
     client = Client.from_config(Config.from_toml('tls-root-certs = "system"'), timeout=_REPODATA_TIMEOUT)
-    gateway = Gateway(cache_dir=cache.writable(REPODATA), client=client)
+    return Gateway(cache_dir=cache.writable(REPODATA), client=client)
+
+
+def channel_urls(channels: Sequence[str]) -> list[str]:
+    """Return the channels' URLs. `defaults` is several channels, which conda's settings name."""
+    # Without that setting, the copies under the channel alias stand in for them.
+    defaults = conda_setting("default_channels") or ["main", "r"]
+    return [channel_url(str(name)) for given in channels for name in (defaults if given == "defaults" else [given])]
+
+
+def query_records(
+    gateway: Gateway, channels: Sequence[str], specs: Sequence[str], platform: Platform
+) -> list[RepoDataRecord]:
+    """Return the records that match. Within a channel, the oldest comes first."""
     try:
-        query = gateway.query([*map(channel_url, channels)], [Subdir.current(), "noarch"], specs, recursive=False)
+        query = gateway.query(channel_urls(channels), [Subdir(str(platform)), "noarch"], specs, recursive=False)
         answers = asyncio.run(query)
     except Exception as error:  # rattler's errors share no base class.
-        raise EnvkitError(f"cannot read the channels {', '.join(channels)}: {error}") from None
-    pins = []
-    for answer in answers:
-        for record in sorted(answer, key=lambda record: (record.version, record.build_number)):
-            digests = {"md5": record.md5, "sha256": record.sha256}
-            hashes = tuple(f"{kind}:{value.hex()}" for kind, value in digests.items() if value)
-            pins.append(replace(pin_from_url(record.url), hashes=hashes, depends=tuple(record.depends)))
-    return pins
+        raise ChannelError(channels, error) from None
+    return [record for answer in answers for record in sorted(answer, key=lambda r: (r.version, r.build_number))]
+
+
+def pin_of_record(record: RepoDataRecord) -> Pin:
+    digests = {"md5": record.md5, "sha256": record.sha256}
+    hashes = tuple(f"{kind}:{value.hex()}" for kind, value in digests.items() if value)
+    return replace(pin_from_url(record.url), hashes=hashes, depends=tuple(record.depends))
+
+
+def search_channels(channels: Sequence[str], specs: Sequence[str], cache: Cache) -> list[Pin]:
+    """Return this platform's packages that match. Within a channel, the oldest comes first."""
+    return [pin_of_record(record) for record in query_records(open_gateway(cache), channels, specs, Platform.host())]
 
 
 def site_url(pin: Pin) -> str:

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from envkit.build.fetch.cache import BUILD_TOOLS, MICROMAMBA, PACKAGES, PAYLOAD_PREFIX, SCRATCH
+from envkit.build.fetch.cache import BUILD_TOOLS, PACKAGES, PAYLOAD_PREFIX, SCRATCH, SOLVERS
 from envkit.build.fetch.channels import REPODATA
 from envkit.build.fetch.fetcher import OLD_ARCHIVES
 from envkit.files import disk_usage, list_folder
 
+_OLD_SOLVER = "micromamba"
 _DAY = 24 * 3600
 _KINDS = {"conda": "conda packages", "pip": "PyPI packages", "built": "built wheels"}
 UNPACKED, _LEFTOVERS, _OTHER = "unpacked and compiled", "unfinished work", "repodata and tools"
@@ -49,7 +50,7 @@ def _items(cache: Path) -> Iterator[Item]:
     for path in _children(cache / OLD_ARCHIVES):
         if len(path.name) == 16 and set(path.name) <= set("0123456789abcdef"):
             yield from _item(path, _KINDS["conda"], path)
-    for name in (REPODATA, BUILD_TOOLS, MICROMAMBA) if os.path.isdir(cache / PACKAGES) else ():
+    for name in (REPODATA, BUILD_TOOLS, SOLVERS, _OLD_SOLVER) if os.path.isdir(cache / PACKAGES) else ():
         yield from _item(cache / name, _OTHER, cache / name)
 
 

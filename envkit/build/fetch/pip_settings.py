@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Mapping
 
 from envkit import process, python_settings
 
@@ -15,7 +16,7 @@ def pip_settings() -> dict[str, str]:
     return {key: value.replace("\\n", " ") for _, key, value in sorted(found, key=lambda item: rank(item[0]))}
 
 
-def remote_extra_indexes(settings: dict[str, str]) -> list[str]:
+def remote_extra_indexes(settings: Mapping[str, str]) -> list[str]:
     return [url for url in settings.get("extra-index-url", "").split() if not url.startswith(("file:", "/"))]
 
 

@@ -1,6 +1,7 @@
 """The files that `sync` itself writes into an environment: activation scripts, and the recorded lock."""
 
 import hashlib
+import json
 import os
 import re
 import shlex
@@ -17,16 +18,22 @@ from envkit.environment.inventory import read_inventory
 from envkit.environment.journal import MARKER
 from envkit.environment.model import Inventory
 from envkit.environment.target import Target
+from envkit.errors import EnvkitError
 from envkit.files import list_folder, read_small
 from envkit.locks import stacks
 from envkit.locks.model import Lock, Pin
 from envkit.locks.pip_spec import file_name_of, is_on_default_index
+from envkit.locks.reading import read_lock
 from envkit.locks.writing import GENERATED_MARK, render_files
+from envkit.redact import without_credentials
 
 ACTIVATION_SCRIPT = "bin/activate.sh"
 _CUDA_ON, _CUDA_OFF = "etc/conda/activate.d/envkit.sh", "etc/conda/deactivate.d/envkit.sh"
 RECORDED_LOCK = tuple(f"etc/envkit/{name}" for name in stacks.GENERATED)
-OWN_PATHS = (ACTIVATION_SCRIPT, _CUDA_ON, _CUDA_OFF, *RECORDED_LOCK)
+# conda, mamba and envkit's own activation all set the variables in this folder's files.
+_VARIABLES = "etc/conda/env_vars.d/envkit.json"
+OWN_PATHS = (ACTIVATION_SCRIPT, _CUDA_ON, _CUDA_OFF, _VARIABLES, *RECORDED_LOCK)
+_RECORDED_ENVIRONMENT = f"etc/envkit/{stacks.ENVIRONMENT}"
 _VENV_PATH = re.compile(r"""^\s*(?:export )?VIRTUAL_ENV=(["']?)(/[^"'\n]*)\1$""", re.MULTILINE)
 _LINES_WITH_THE_PREFIX = re.compile(r'^(export CONDA_PREFIX=|if \[ -n "\$CONDA_PREFIX" \] && ).*', re.MULTILINE)
 # The hashes of the activation scripts that earlier envkit releases wrote, computed without the lines that match
@@ -36,9 +43,15 @@ _EARLIER_SCRIPTS = ("5685598aa7cb91318bebc136a29df42886cd98b46c169c0a016003fac1b
 
 def all_texts(target: Target, lock: Lock, python: PythonBuild) -> dict[str, str]:
     """Return the text of each file, by its path in the prefix."""
-    return (
-        activation_scripts(target) | _moved_venv_scripts(target) | _recorded_lock(lock, read_inventory(target), python)
-    )
+    texts = activation_scripts(target) | _moved_venv_scripts(target)
+    if lock.variables and lock.of("conda"):
+        texts[_VARIABLES] = _variables_text(lock)
+    return texts | _recorded_lock(lock, read_inventory(target), python)
+
+
+def _variables_text(lock: Lock) -> str:
+    # The recorded lock has no credentials, and must give this same text.
+    return json.dumps({name: without_credentials(value) for name, value in lock.variables}, indent=1) + "\n"
 
 
 def _moved_venv_scripts(target: Target) -> dict[str, str]:
@@ -99,6 +112,8 @@ def obsolete(texts: Mapping[str, str], prefix: Path) -> list[str]:
     """Return the files that must go when these are written."""
     main, sources = (f"etc/envkit/{name}" for name in (stacks.REQUIREMENTS, stacks.SOURCE_REQUIREMENTS))
     paths = [sources] if main in texts and sources not in texts and is_untouched(prefix, sources) else []
+    if _RECORDED_ENVIRONMENT in texts and _VARIABLES not in texts and is_untouched(prefix, _VARIABLES):
+        paths.append(_VARIABLES)
     return paths + [path for path in [f"etc/envkit/{MARKER}"] if os.path.exists(prefix / path)]
 
 
@@ -115,6 +130,11 @@ def is_untouched(prefix: Path, path: str) -> bool:
         return is_current or hashlib.sha256(template.encode(errors="replace")).hexdigest() in _EARLIER_SCRIPTS
     if path in RECORDED_LOCK:
         return text.startswith(GENERATED_MARK)
+    if path == _VARIABLES:
+        try:
+            return bool(text) and text == _variables_text(read_lock(prefix / _RECORDED_ENVIRONMENT))
+        except EnvkitError:
+            return False
     return re.fullmatch(r'export CUDA_INC_PATH="\$CONDA_PREFIX"/\S+\n|unset CUDA_INC_PATH\n', text) is not None
 
 

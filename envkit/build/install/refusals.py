@@ -9,6 +9,7 @@ from envkit.environment.target import Target
 from envkit.errors import EnvkitError, InputError
 from envkit.files import is_inside, list_folder
 from envkit.host.resources import glibc_version
+from envkit.locks import stacks
 from envkit.locks.model import Lock, Pin
 from envkit.packages.names import version_satisfies
 
@@ -17,12 +18,14 @@ def refuse_unusable_lock(lock: Lock) -> None:
     if not lock.installable:
         raise EnvkitError(
             f"{lock.sources[0]} does not say which packages make up an environment, so it cannot be installed. "
-            "Run envkit freeze on the environment that you want to copy, and sync the lock that freeze writes"
+            "To lock a project, run envkit init. To copy an environment, run envkit freeze there, and sync its lock"
         )
     if obstacles := lock.obstacles:
         pin = obstacles[0]
         needed = "version and build" if pin.manager == "conda" else "version"
-        raise InputError(pin.file, f"is not exact: {pin.name} has no fixed {needed}. Run envkit lock", pin.line)
+        has_spec = os.path.exists(os.path.join(os.path.dirname(pin.file or ""), stacks.CONDA_SPEC))
+        advice = "Run envkit lock" if has_spec else "To make a lock from it, run envkit init"
+        raise InputError(pin.file, f"is not exact: {pin.name} has no fixed {needed}. {advice}", pin.line)
     if lock.unreadable_lines:
         raise lock.unreadable_lines[0].as_error()
     refuse_newer_glibc(lock.of("conda"))

@@ -1,202 +1,206 @@
-"""Solving the PyPI packages of a spec with uv, for the stack's Python and on top of what conda provides."""
+"""Solving the PyPI packages of a spec, for the stack's Python and on top of what conda provides."""
 
-import contextlib
 import logging
 import os
-import platform
 import re
-import zipfile
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 
-from packaging.version import InvalidVersion, Version
-
 from envkit import process
-from envkit.build.fetch.pip_settings import pip_settings, remote_extra_indexes
-from envkit.build.install.building import build_variables
+from envkit.build.previous_lock import Settings
+from envkit.build.solve.interpreter import install
+from envkit.build.solve.pip_tools import PipTools
+from envkit.build.solve.provided import Provided, open_packages, provided_by
+from envkit.build.solve.resolver import TOOLS_FILE, Question, Resolver
+from envkit.build.solve.uv import Uv
+from envkit.build.solve.workspace import Workspace
 from envkit.build.spec import read_pyproject
-from envkit.environment.inventory import read_inventory
-from envkit.environment.model import Package
 from envkit.environment.target import Target
 from envkit.errors import EnvkitError
+from envkit.files import read_small
+from envkit.locks.by_platform import python_of
 from envkit.locks.model import Lock, Pin
 from envkit.locks.pip_spec import is_project, local_path, pin_from_requirement, requirement_text
-from envkit.locks.reading import read_lock
 from envkit.packages.names import PackageKey, pypi_name
-
-# uv is in the optional [lock] extra. `lock --check` works without it, and `make_lock` checks that it is installed.
-with contextlib.suppress(ImportError):
-    from uv import find_uv_bin
+from envkit.packages.platforms import Platform
 
 _log = logging.getLogger(__name__)
-_TIMEOUT = 3600
 # The setup.py of packages such as flash-attn imports these without declaring them.
 _BUILD_IMPORTS = ("torch", "numpy", "ninja", "packaging", "psutil")
-_BUILD_FAILED = re.compile(r"Failed to (?:download and )?build `([^`]+)`")
+_IMPORTS_TORCH = re.compile(r"^(import|from) torch\b", re.MULTILINE)
+
+
+class PipConflictError(EnvkitError):
+    """The resolver found no set of PyPI packages that meets the spec."""
+
+    def __init__(self, outcome: process.Outcome, settings: Settings, provided: Mapping[str, Provided]) -> None:
+        explanation = _explanation(outcome)
+        words = {pypi_name(word) for word in re.findall(r"\w[\w.-]*\w", " ".join(explanation))}
+        # The packages of conda's that the explanation mentions.
+        self.involved = [item for name, item in provided.items() if name in words]
+        day = f" as of {settings.exclude_newer}" if settings.exclude_newer else ""
+        lines = [f"PyPI's packages cannot be solved{day}:", *explanation]
+        if self.involved:
+            labels = ", ".join(f"{item.name} {item.version}" for item in self.involved)
+            lines.append(f"conda provides {labels}. For another version: envkit add --conda NAME=VERSION")
+        else:
+            lines.append("Correct, loosen or remove the packages that are named above.")
+        super().__init__("\n  ".join(lines))
+
+
+def new_resolver(
+    requested: Lock, python: str, platform: Platform, settings: Settings, workspace: Workspace
+) -> Resolver:
+    kind = Uv if settings.resolver == "uv" else PipTools
+    return kind(requested=requested, python=python, platform=platform, settings=settings, workspace=workspace)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PipSolver:
     requested: Lock
-    glibc: str
-    # A temporary environment in which the solved conda packages are installed.
-    base: Target
-    scratch: Path
-    progress: Callable[[str], None]
+    conda_pins: Sequence[Pin]
+    platform: Platform
+    settings: Settings
+    workspace: Workspace
 
-    def solve(self, previous: Sequence[Pin], upgrade: Collection[str]) -> list[Pin]:
+    def solve(self, previous: Sequence[Pin], upgrade: Collection[str], *, is_conda_new: bool) -> list[Pin]:
         """Return the pins of the PyPI packages that conda does not provide, including the tools that build them."""
-        provided = {package.key.name: package for package in read_inventory(self.base).distributions}
-        stubs = [self._stub(package) for package in provided.values()]
-        constraints = [requirement_text(pin) for pin in self.requested.of("pip") if pin.optional]
-        self._write("constraints.txt", [*filter(None, stubs), *constraints])
-        # uv prefers the versions that are already in its output file.
-        self._write("requirements.txt", [requirement_text(pin) for pin in previous])
-        roots = [pin for pin in self.requested.of("pip") if not pin.optional]
-        needing_torch: list[Pin] = []
-        tools: list[Pin] = []
+        resolver, requests = self._resolver, self.requested.of("pip")
+        stubs = [item.write_stub(resolver.folder) for item in self._provided.values()]
+        question = Question(
+            requirements=[pin for pin in requests if not pin.optional],
+            constraints=[*filter(None, stubs), *(requirement_text(pin) for pin in requests if pin.optional)],
+            preferred=[pin for pin in previous if pin.key.name not in self._provided],
+            upgrade=upgrade,
+        )
+        last = {pin.key for pin in previous if pin.built_last}
+        for pin in previous:
+            if pin.built_last:
+                resolver.trust_stated_dependencies(pin)
         while True:
-            outcome = self._compile(roots + tools, needing_torch, upgrade)
-            if not outcome.ok:
-                needing_torch.append(self._prepare_to_build(outcome, roots, previous, needing_torch))
+            if not (outcome := resolver.resolve(question)).ok:
+                failed = resolver.failed_build(outcome)
+                question = self._after_failure(question, outcome, failed)
+                last |= {failed.key} if failed and "torch" in outcome.output else set()
                 continue
-            pins = [pin for pin in read_lock(self.scratch / "requirements.txt").pins if pin.key.name not in provided]
-            if not (more := [tool for tool in self._build_tools(pins, provided) if tool not in tools]):
+            pins = resolver.with_hashes([pin for pin in resolver.answer() if pin.key.name not in self._provided])
+            sources = {pin: folder for pin in pins if (folder := self._source_folder(pin))}
+            tools = self._build_tools(sources)
+            if not (more := [tool for tool in tools if tool not in question.build_tools]):
                 break
             _log.info("solving again, with these build tools: %s", ", ".join(tool.name for tool in more))
-            tools += more
-        self._refuse_overwriting(pins)
-        last = {pin.key for pin in needing_torch}
-        settings = {pin.key: pin.options for pin in roots}
+            question = replace(question, build_tools=[*question.build_tools, *more])
+        known = set() if is_conda_new else {(pin.key, pin.version) for pin in previous}
+        self._refuse_overwriting([pin for pin in pins if (pin.key, pin.version) not in known])
+        last |= {pin.key for pin, folder in sources.items() if _IMPORTS_TORCH.search(read_small(folder / "setup.py"))}
+        options = {pin.key: pin.options for pin in question.requirements}
+        builds = {tool.key: built for tool, built in tools.items()}
         return [
-            replace(pin, built_last=pin.key in last or is_project(pin), options=settings.get(pin.key, ()))
+            replace(
+                pin,
+                built_last=pin.key in last or is_project(pin),
+                options=options.get(pin.key, ()),
+                via=(*(name for name in pin.via if name != TOOLS_FILE), *builds.get(pin.key, ())),
+            )
             for pin in pins
         ]
 
-    def _write(self, name: str, lines: Sequence[str]) -> None:
-        (self.scratch / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    @cached_property
+    def _provided(self) -> dict[str, Provided]:
+        return provided_by(self.conda_pins, self.workspace)
 
-    def _stub(self, package: Package) -> str | None:
-        """Write a metadata-only wheel for a package that conda provides, and return a constraint that selects it.
+    @cached_property
+    def _resolver(self) -> Resolver:
+        return new_resolver(self.requested, python_of(self.conda_pins), self.platform, self.settings, self.workspace)
 
-        uv then sees conda's version, and does not add the dependencies of the PyPI build. Only the dependencies of
-        extras are kept, because conda does not install those. Return None if the version is not valid on PyPI.
-        """
-        try:
-            stem = f"{package.key.name.replace('-', '_')}-{Version(package.version)}"
-        except InvalidVersion:
-            return None
-        optional = [spec for spec in package.depends if re.search("extra ?==", spec)]
-        extras = {extra for spec in optional for extra in re.findall(r"extra\s*==\s*['\"]([^'\"]+)", spec)}
-        lines = ["Metadata-Version: 2.1", f"Name: {package.name}", f"Version: {package.version}"]
-        lines += [f"Provides-Extra: {extra}" for extra in extras] + [f"Requires-Dist: {spec}" for spec in optional]
-        path = self.scratch / f"{stem}-py3-none-any.whl"
-        with zipfile.ZipFile(path, "w") as wheel:
-            wheel.writestr(f"{stem}.dist-info/METADATA", "\n".join(lines) + "\n")
-            wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-            wheel.writestr(f"{stem}.dist-info/RECORD", "")
-        return f"{package.name} @ {path.as_uri()}"
+    @cached_property
+    def _uv(self) -> Uv:
+        """uv, as an installer."""
+        return Uv(**{field.name: getattr(self._resolver, field.name) for field in fields(Resolver)})
 
-    def _uv(self, *arguments: str | Path) -> process.Outcome:
-        """Run `uv pip` for the base environment's Python, with pip's index settings."""
-        variables = {**_index_settings(), **build_variables(self.base)}
-        variables |= {"UV_CACHE_DIR": str(self.scratch / "cache"), "UV_NO_WRAP": "1", "NO_COLOR": "1"}
-        common: list[str | Path] = ["--quiet", "--no-config", "--no-sources", "--system-certs"]
-        common += ["--python", self.base.python]
-        # pip takes the best version from all of its indexes. By default, uv would stop at the first that has the name.
-        common += ["--index-strategy", "unsafe-best-match"]
-        command = [find_uv_bin(), "pip", *arguments, *common]
-        return process.run(command, timeout=_TIMEOUT, env=variables, cwd=self.scratch, may_daemonize=True)
+    def _source_folder(self, pin: Pin) -> Path | None:
+        path = local_path(pin.url)
+        return path if path and path.is_dir() else self._resolver.source_folder(pin)
 
-    def _compile(self, roots: Sequence[Pin], needing_torch: Sequence[Pin], upgrade: Collection[str]) -> process.Outcome:
-        """Run `uv pip compile`. The packages in `needing_torch` are built in the base environment, which has torch."""
-        requirements = [requirement_text(replace(pin, options=())) for pin in roots]
-        self._write("requirements.in", [*self.requested.pip_options, *requirements])
-        arguments = ["requirements.in", "-c", "constraints.txt", "-o", "requirements.txt", "--generate-hashes"]
-        arguments += ["--python-platform", f"{platform.machine()}-manylinux_{self.glibc.replace('.', '_')}"]
-        arguments += [f"--upgrade-package={name}" for name in upgrade]
-        if all(pin.name for pin in needing_torch):
-            arguments += [f"--no-build-isolation-package={pin.name}" for pin in needing_torch]
-        else:
-            arguments.append("--no-build-isolation")
-        return self._uv("compile", *arguments, "--no-header", "--no-annotate")
-
-    def _prepare_to_build(
-        self, outcome: process.Outcome, roots: Sequence[Pin], previous: Sequence[Pin], tried: Sequence[Pin]
-    ) -> Pin:
-        """Install torch for the package that uv failed to build, and return that package's pin.
-
-        A package such as flash-attn imports torch even to list its dependencies. If the solve failed for any other
-        reason, raise EnvkitError.
-        """
-        failed = _BUILD_FAILED.search(outcome.output)
-        pin = pin_from_requirement(failed[1], self.scratch) if failed else None
-        if pin is None or "torch" not in outcome.output or pin.key in {other.key for other in tried}:
-            words = {pypi_name(word) for word in re.findall(r"\w[\w.-]*", outcome.output)}
-            involved = [p.label for p in read_inventory(self.base).distributions if p.key.name in words]
-            lines = ["PyPI's packages cannot be solved:", *outcome.tail(30)]
-            if involved:
-                lines.append(f"conda provides {', '.join(involved)}. For another version, edit the conda spec.")
-            raise EnvkitError("\n  ".join(lines))
-        self.progress(f"installing torch, because {pin.name or pin.url} imports it to list its own dependencies")
-        if not tried:
-            # Install what build scripts import, in the versions that the spec or the previous lock asks for.
-            wanted = [root for root in roots if root.key.name in _BUILD_IMPORTS]
-            locked = [old for old in previous if old.key.name == "torch" and old.key not in {r.key for r in wanted}]
-            self._write(
-                "build.in",
-                [*self.requested.pip_options, *map(requirement_text, wanted + locked), *_BUILD_IMPORTS],
+    def _after_failure(self, question: Question, outcome: process.Outcome, failed: Pin | None) -> Question:
+        """Return what to ask next if a package imports torch even to list its dependencies. Otherwise, raise."""
+        needs_torch = failed and "torch" in outcome.output
+        if not failed or not needs_torch or failed.key in {pin.key for pin in question.needing_torch}:
+            raise PipConflictError(outcome, self.settings, {} if failed else self._provided)
+        if self._resolver.trust_stated_dependencies(failed):
+            return question
+        if self.platform != Platform.host():
+            raise EnvkitError(
+                f"{failed.name or failed.url} imports torch to list its dependencies. "
+                f"Lock it on a {self.platform} machine"
             )
-            self._uv("install", "-r", "build.in")
-        return pin
+        self.workspace.progress(
+            f"installing torch, because {failed.name or failed.url} imports it to list its dependencies"
+        )
+        environment = question.build_environment or self._environment_with_torch(question)
+        return replace(question, needing_torch=[*question.needing_torch, failed], build_environment=environment)
 
-    def _build_tools(self, pins: Sequence[Pin], provided: Collection[str]) -> list[Pin]:
-        """Return the build requirements of the source packages. They are locked too, so that builds are repeatable."""
-        cache = self.scratch / "cache"
-        # uv has unpacked each sdist and repository into its cache. The depth depends on the kind of index.
-        projects = [
-            *cache.glob("sdists-*/*/*/*/*/src"),
-            *cache.glob("sdists-*/*/*/*/*/*/src"),
-            *cache.glob("git-*/checkouts/*/*"),
+    def _environment_with_torch(self, question: Question) -> Target:
+        """Install conda's packages and what build scripts import, in the versions of the spec or the previous lock."""
+        environment = Target(prefix=self.workspace.new_folder() / "base")
+        install(environment, self.conda_pins, self.workspace)
+        wanted = [pin for pin in question.requirements if pin.key.name in _BUILD_IMPORTS]
+        locked = [
+            pin for pin in question.preferred if pin.key.name == "torch" and pin.key not in {w.key for w in wanted}
         ]
-        projects += [path for pin in pins if (path := local_path(pin.url)) and path.is_dir()]
-        tools = {}
-        for project in projects:
-            for text in read_pyproject(project / "pyproject.toml").get("build-system", {}).get("requires", []):
-                pin = pin_from_requirement(text, project)
-                tools[pin.key] = pin
-        # hatchling asks for `editables` only during an editable build, so no pyproject.toml lists it.
-        if PackageKey("pip", "hatchling") in tools and any(pin.editable for pin in pins):
-            tools[PackageKey("pip", "editables")] = Pin(manager="pip", name="editables")
-        # The version ranges are dropped. They were written for isolated builds, and may conflict in one environment.
-        return [replace(pin, spec="") for key, pin in sorted(tools.items()) if key.name not in provided]
+        self._uv.install(environment, [*map(requirement_text, wanted + locked), *_BUILD_IMPORTS])
+        return environment
+
+    def _build_tools(self, sources: Mapping[Pin, Path]) -> dict[Pin, list[str]]:
+        """Return the sources' build requirements, and what each is for. Locking them makes builds repeatable."""
+        tools: dict[Pin, list[str]] = {}
+        for pin, folder in sources.items():
+            for tool in _build_requirements(folder, editable=pin.editable):
+                if tool.key.name not in self._provided:
+                    # The version ranges were written for isolated builds, and may conflict in one environment.
+                    tools.setdefault(replace(tool, spec=""), []).append(f"the build of {pin.name or _name_of(folder)}")
+        return tools
 
     def _refuse_overwriting(self, pins: Sequence[Pin]) -> None:
         """Raise EnvkitError if a PyPI package would overwrite a file of the conda package with the same name.
 
         For example, conda's ninja has no Python metadata. pip does not see it, and would replace its bin/ninja.
         """
-        conda = {pypi_name(package.name): package for package in read_inventory(self.base).conda}
+        conda = {pypi_name(pin.name): pin for pin in self.conda_pins}
         for pin in pins:
-            if (namesake := conda.get(pin.key.name)) and pin.version and not pin.built_last:
-                trial = self.scratch / "trial" / pin.key.name
-                self._uv("install", "--no-deps", "--only-binary=:all:", "--prefix", trial, f"{pin.name}=={pin.version}")
-                if shared := [path for path in namesake.files if os.path.isfile(trial / path)]:
-                    raise EnvkitError(
-                        f"PyPI's {pin.name} {pin.version} is needed, and would overwrite {shared[0]} of conda's "
-                        f"{namesake.name}. Remove conda's {namesake.name}, or the package that needs it, from the spec"
-                    )
+            if (namesake := conda.get(pin.key.name)) and pin.version:
+                trial = self._uv.unpack_wheel(pin)
+                files = open_packages([namesake], self.workspace)[0].manifest.files
+                if shared := [file.path for file in files if os.path.isfile(trial / file.path)]:
+                    raise OverwriteError(pin, namesake, shared[0])
 
 
-def _index_settings() -> dict[str, str]:
-    """Return pip's index settings as environment variables for uv, which does not read pip's configuration."""
-    settings = pip_settings()
-    remote = remote_extra_indexes(settings)
-    variables = {
-        "UV_INDEX_URL": settings.get("index-url"),
-        "UV_EXTRA_INDEX_URL": " ".join(remote),
-        "UV_INSECURE_HOST": settings.get("trusted-host"),
-        "SSL_CERT_FILE": settings.get("cert"),
-    }
-    return {name: value for name, value in variables.items() if value}
+class OverwriteError(EnvkitError):
+    def __init__(self, pin: Pin, namesake: Pin, path: str) -> None:
+        self.conda_name = namesake.name
+        super().__init__(
+            f"PyPI's {pin.name} {pin.version} is needed, and would overwrite {path} of conda's {namesake.name}. "
+            f"Remove conda's {namesake.name}, or the package that needs it, from the spec"
+        )
+
+
+def _name_of(project: Path) -> str:
+    return str(read_pyproject(project / "pyproject.toml").get("project", {}).get("name", "a local project"))
+
+
+def _build_requirements(project: Path, *, editable: bool) -> Iterator[Pin]:
+    for text in read_pyproject(project / "pyproject.toml").get("build-system", {}).get("requires", []):
+        tool = pin_from_requirement(text, project)
+        yield tool
+        # hatchling asks for `editables` only during an editable build, so no pyproject.toml lists it.
+        if editable and tool.key == PackageKey("pip", "hatchling"):
+            yield Pin(manager="pip", name="editables")
+
+
+def _explanation(outcome: process.Outcome) -> list[str]:
+    """Return the resolver's own words. pip-compile puts its progress before them, and a traceback after them."""
+    errors = re.search(r"^\s*ERROR: .*?(?=^Traceback|\Z)", outcome.output, re.MULTILINE | re.DOTALL)
+    is_pips = errors and "piptools" in outcome.output
+    return list(process.last_lines(errors[0], 15) if errors and is_pips else outcome.tail(30))

@@ -78,6 +78,16 @@ def needs_of(name: str, version: str) -> tuple[str, ...]:
     )
 
 
+def limits_of_torch(torch: str) -> list[str]:
+    """Return the requirements that this torch has, but does not declare."""
+    return [need for releases, need in _table()["torch_needs"].items() if version_satisfies("pip", torch, releases)]
+
+
+def gcc_for_nvcc(cuda: NumericVersion) -> int:
+    """Return the major version of GCC to install beside this nvcc."""
+    return int(_entry_for(str(cuda), _table()["gcc_for_nvcc"]) or 0)
+
+
 def deepspeed_accepts(deepspeed: str, nvcc: NumericVersion, cuda: NumericVersion) -> bool:
     """Tell whether this DeepSpeed compiles ops with this nvcc, for a torch that was built with this CUDA."""
     if nvcc == cuda or nvcc.major != cuda.major:

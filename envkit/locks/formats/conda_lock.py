@@ -8,6 +8,7 @@ import msgspec
 from envkit.errors import InputError
 from envkit.locks.conda_spec import pin_from_url
 from envkit.locks.formats.dependency_groups import MAIN, chosen_groups
+from envkit.locks.formats.environment_yml import variables_in
 from envkit.locks.formats.schema import validated
 from envkit.locks.lock_file import LockFile
 from envkit.locks.lock_format import LockFormat
@@ -18,6 +19,7 @@ from envkit.packages.names import Manager, PackageKey, pypi_name
 from envkit.packages.platforms import Platform
 from envkit.yamlfile import line_of
 
+VARIABLE_KEY = "variable "
 _NULL = ("", "null", "~", "None")
 
 
@@ -83,7 +85,16 @@ class CondaLock(LockFormat):
             conda=Coverage.LOCKED,
             pip=Coverage.LOCKED if any(pin.manager == "pip" for pin in pins.values()) else Coverage.NOTHING,
             channels=tuple(c if isinstance(c, str) else c.url for c in document.metadata.channels),
+            variables=_variables(document.metadata.custom_metadata),
         )
+
+
+def _variables(custom: object) -> tuple[tuple[str, str], ...]:
+    """Return the variables that envkit stored. conda-lock allows only a flat mapping of text there."""
+    entries = custom.items() if isinstance(custom, dict) else ()
+    return variables_in(
+        {key.removeprefix(VARIABLE_KEY): value for key, value in entries if key.startswith(VARIABLE_KEY)}
+    )
 
 
 def _chosen_categories(document: _Document, source: LockFile) -> set[str]:

@@ -23,6 +23,7 @@ LOCK_AMBIGUOUS = Rule(
     remedy="Rewrite the file as the finding says.",
 )
 
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SELECTOR_COMMENT = re.compile(r"#\s*\[([\w ()-]+)\]\s*$")
 
 
@@ -75,9 +76,16 @@ class EnvironmentYml(LockFormat):
             pins=(*pins, *(replace(pin, name=pip_name_in_conda_listing(pin.name)) for pin in pip.pins)),
             conda=conda,
             channels=tuple(str(c) for c in channels if c != "nodefaults") if isinstance(channels, list) else (),
+            variables=variables_in(document.get("variables")),
             unreadable_lines=(*unreadable, *pip.unreadable_lines),
             caveats=(*_check_pip_blocks(source, len(pip_blocks)), *pip.caveats),
         )
+
+
+def variables_in(section: object) -> tuple[tuple[str, str], ...]:
+    """Return the entries of a `variables:` section that a shell can set."""
+    entries = section.items() if isinstance(section, dict) else ()
+    return tuple((name, str(value)) for name, value in entries if _VARIABLE.fullmatch(name) and isinstance(value, str))
 
 
 def _check_pip_blocks(source: LockFile, count: int) -> list[Finding]:

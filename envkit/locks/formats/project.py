@@ -67,6 +67,13 @@ class Project:
         self.extras.setdefault(pypi_name(name), []).extend(dependencies)
 
 
+class NoPackagesError(InputError):
+    def __init__(self, file: str, advice: str, python: str) -> None:
+        super().__init__(file, f"lists no packages to compare. {advice}")
+        # The Python versions that the project supports.
+        self.python = python
+
+
 def lock_of_project(project: Project, source: LockFile, format_name: str) -> Lock:
     """Return the project's dependencies, and those of the groups and extras that the user chose."""
     groups = chosen_groups(source, source.choice.groups, project.groups) - {MAIN}
@@ -79,7 +86,7 @@ def lock_of_project(project: Project, source: LockFile, format_name: str) -> Loc
         for setting in walk.computed
     ]
     if not walk.pins and not walk.unreadable:
-        raise InputError(source.name, f"lists no packages to compare. {' '.join(gaps) or _other_parts(project)}")
+        raise NoPackagesError(source.name, " ".join(gaps) or _other_parts(project), project.python)
     try:
         for alternative in project.python.split("|"):
             SpecifierSet(alternative)

@@ -56,7 +56,7 @@ class Requirements(LockFormat):
 
 def read_lines(lines: Iterable[tuple[int | None, str]], source: LockFile) -> Lock:
     """Read numbered lines of requirements, and the files that they include. Other formats embed such lines too."""
-    reader = _Reader()
+    reader = _Reader(is_spec=source.is_spec)
     reader.read(lines, source.name, source.folder, (os.path.realpath(source.name),), optional=False)
     coverage = coverage_of(reader.pins)
     built = {pin for pin in reader.pins if pin.name and _is_conda_build_folder(pin)}
@@ -98,7 +98,8 @@ def _logical_lines(lines: Iterable[tuple[int | None, str]]) -> Iterator[tuple[in
 class _Reader:
     """Collects the contents of a requirements file and of the files that it includes."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_spec: bool) -> None:
+        self._is_spec = is_spec
         self.pins: list[Pin] = []
         self.options: list[str] = []
         self.unreadable: list[UnreadableLine] = []
@@ -126,7 +127,7 @@ class _Reader:
                 elif flag not in ("", "--editable"):
                     raise ValueError(f"{flag} is not an option of requirements files")
                 elif text:
-                    pin = _pin(value, folder, editable=bool(flag))
+                    pin = _pin(value, folder, editable=bool(flag), is_spec=self._is_spec)
                     if not pin.name and (comment := _EDITABLE_COMMENT.match(previous)):
                         pin = replace(pin, name=comment[1], spec=f"=={comment[2]}")
                     self.pins.append(replace(pin, optional=optional, file=file, line=number))
@@ -158,7 +159,7 @@ class _Reader:
         self.read(lines, str(path), path.parent, (*chain, os.path.realpath(path)), optional)
 
 
-def _pin(text: str, folder: Path, *, editable: bool) -> Pin:
+def _pin(text: str, folder: Path, *, editable: bool, is_spec: bool) -> Pin:
     requirement, *rest = re.split(r"(?<!\s)\s+(?=--\w|-[fiC]\s)", text)
     hashes, options = [], []
     for option in rest:
@@ -168,6 +169,10 @@ def _pin(text: str, folder: Path, *, editable: bool) -> Pin:
             raise ValueError("its hash is not of the form sha256:HEX")
         elif option.startswith(("--config-settings", "-C")):
             options.append(option)
+        elif is_spec:
+            raise ValueError(
+                f"{option.split()[0]} has no effect after a requirement. Delete it, or give it its own line"
+            )
     if editable and requirement.startswith(("'", '"')):
         requirement = shlex.split(requirement)[0]
     pin = pin_from_requirement(requirement, folder, editable=editable)

@@ -1,0 +1,1 @@
+"""`envkit init`: from the files that a project already has to a spec and a lock."""
