@@ -1,6 +1,7 @@
 """`envkit init`."""
 
 import itertools
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,8 @@ from envkit.build.project.from_environment import read_environment
 from envkit.build.project.hardware import Hardware
 from envkit.build.project.model import Project
 from envkit.build.project.planning import Plan, Planner
+from envkit.build.solve.conda import CondaConflictError
+from envkit.build.solve.pypi import OverwriteError, PipConflictError, UnreachableError
 from envkit.build.solve.workspace import open_workspace
 from envkit.build.spec import read_spec
 from envkit.commands.console import Console
@@ -27,6 +30,7 @@ from envkit.locks.model import Choice
 from envkit.packages.platforms import Platform
 from envkit.site_file import read_site
 
+_log = logging.getLogger(__name__)
 # A project whose code has not changed for this long is locked as of its last change.
 _DORMANT = timedelta(days=365)
 
@@ -128,7 +132,12 @@ def _first_that_solves(planner: Planner, readings: Sequence[Project], dormant_si
         try:
             plan = _as_written_or_adapted(attempt)
             return Plan(plan.solved, [*notes, *plan.notes])
+        except UnreachableError as error:
+            if not (others := [other for one in readings if (other := adapting.without_torchs_index(one))]):
+                raise EnvkitError(f"{error}\nNo file was changed.") from None
+            return _first_that_solves(planner, others, dormant_since)
         except EnvkitError as error:
+            _log.info("%s cannot be solved as of %s: %s", ", ".join(project.sources), day or "today", error)
             failures[index, day] = error
     # The first reading without a date is the project as its owner knows it.
     raise EnvkitError(f"{failures[0, '']}\nNo file was changed.")
@@ -145,7 +154,10 @@ def _as_written_or_adapted(planner: Planner) -> Plan:
         except ChannelError:
             channels = ", ".join(project.wishes.channels)
             notes = (f"Only conda-forge is used, because one of the channels {channels} cannot be read.",)
-        except EnvkitError:
+        except (CondaConflictError, PipConflictError, OverwriteError) as error:
+            if isinstance(error, PipConflictError) and not error.involved:
+                raise
+            _log.info("the project's conda packages cannot be solved as written: %s", error)
             notes = ("Only conda-forge is used, because the project's conda packages cannot be solved as written.",)
     project = replace(project, notes=(*project.notes, *notes))
     return replace(planner, project=adapting.on_conda_forge(project, planner.conda_solver())).plan()

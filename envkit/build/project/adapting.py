@@ -10,7 +10,7 @@ from envkit.build.project.model import TORCH_FAMILY, Project
 from envkit.build.solve.conda import CUDA_VERSION_PACKAGES, CondaSolver
 from envkit.locks.conda_spec import dependency_name
 from envkit.locks.model import Pin
-from envkit.packages.names import likely_pypi_name, version_satisfies
+from envkit.packages.names import channel_name, likely_pypi_name, version_satisfies
 from envkit.wording import first_few
 
 # What torch's wheels bring themselves, and what only a channel's own builds need.
@@ -19,6 +19,11 @@ _LEFT_OUT = re.compile(
     r"|pytorch-mutex|torchtriton|mkl([-_].*)?|intel-openmp|blas|numpy-base|brotlipy|(ana)?conda(-.*)?|_.*"
     r"|pip|setuptools|wheel"
 )
+_TORCHS_INDEX = re.compile(r"pytorch\.org/whl/")
+_PUBLIC_CHANNELS = {
+    *("conda-forge", "defaults", "anaconda", "bioconda", "pytorch", "pytorch-nightly", "nvidia"),
+    *("huggingface", "pyg", "xformers", "fastai", "dglteam"),
+}
 # An environment file with this many packages, all at fixed versions, was exported and lists every dependency.
 _EXPORT_SIZE = 20
 
@@ -34,6 +39,26 @@ def without_absent_indexes(project: Project) -> Project:
     names = first_few([f"{pin.name}{pin.spec}" for pin in labelled])
     note = f"PyPI's builds stand in for {names}, because the project names no index that has those."
     return project.with_pins(pins, note)
+
+
+def without_torchs_index(project: Project) -> Project | None:
+    """Return the project with PyPI in place of PyTorch's own index, or None if it does not use that.
+
+    No other index is replaced. A private package must never be taken from PyPI, where anyone may have its name.
+    """
+    options = tuple(option for option in project.wishes.pip_options if not _TORCHS_INDEX.search(option))
+    if options == project.wishes.pip_options:
+        return None
+    notes = (*project.notes, "PyTorch's own index does not answer, so it is left out.")
+    return without_absent_indexes(
+        replace(project, wishes=replace(project.wishes, pip_options=options), pip_text="", notes=notes)
+    )
+
+
+def has_only_public_channels(project: Project) -> bool:
+    """Tell whether every conda package of the project is known to be public, so that PyPI's namesake is the same."""
+    channels = [*project.wishes.channels, *(pin.channel for pin in project.wishes.pins if pin.channel)]
+    return all(channel_name(channel).partition("/")[0] in _PUBLIC_CHANNELS for channel in channels)
 
 
 def names_its_torch_build(project: Project) -> bool:
@@ -55,7 +80,7 @@ def on_conda_forge(project: Project, solver: CondaSolver) -> Project:
     for pin in pins:
         found, depends = records[pin.name], _dependencies(records[pin.name])
         is_offered = any(version_satisfies("conda", str(record.version), pin.spec) for record in found)
-        pypi = _on_pypi(pin) if "python" in depends or not found else None
+        pypi = _on_pypi(pin) if "python" in depends or (not found and has_only_public_channels(project)) else None
         if pin.name == "python":
             kept.append(replace(pin, spec=re.sub(r"^==(\d+\.\d+)\..*|^(\d+\.\d+)\..*", r"\1\2.*", pin.spec), build=""))
         elif _LEFT_OUT.fullmatch(pin.name) or (

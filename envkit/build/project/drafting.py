@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from envkit.build.project.model import Project
+from envkit.build.project.trial import PYTHONS
 from envkit.build.site_mpi import CONDA_MPIS
 from envkit.build.solve.conda import CondaSolver
 from envkit.build.spec import Spec, read_spec
@@ -108,8 +109,8 @@ def stack_pins(stack: str) -> list[Pin]:
     return list(read_spec(stacks.spec_folder(stack)).requested().pins)
 
 
-def add_toolchain(draft: Draft, stack: str, cuda: NumericVersion, solver: CondaSolver) -> None:
-    """Add the stack's compilers and MPI, with nvcc for this CUDA. What the project names itself is left to it."""
+def toolchain(draft: Draft, stack: str, cuda: NumericVersion, solver: CondaSolver) -> list[Pin]:
+    """Return the stack's compilers and MPI, with nvcc for this CUDA. What the project names itself is left to it."""
     wishes = draft.project.wishes
     own = {pin.name for pin in wishes.of("conda")}
     # The project's own choice of one of these packages decides the whole group.
@@ -135,8 +136,10 @@ def add_toolchain(draft: Draft, stack: str, cuda: NumericVersion, solver: CondaS
             f"The lock has no nvcc, because conda-forge offers none for CUDA {cuda}. "
             f"To compile DeepSpeed's ops, load your site's module for CUDA {cuda.major}."
         )
-    reason = f"From the {stack} stack: MPI, and what DeepSpeed needs to compile its ops."
-    draft.add(reason, *(_as_offered(pin, offered[pin.name]) for pin in pins if offered[pin.name]))
+    if draft.python != PYTHONS[0] or solver.settings.exclude_newer:
+        # mpi4py is built for few pairs of a Python and an Open MPI, so the solver must be free to choose the second.
+        pins = [replace(pin, spec="") if pin.name == "openmpi" else pin for pin in pins]
+    return [_as_offered(pin, offered[pin.name]) for pin in pins if offered[pin.name]]
 
 
 def _as_offered(pin: Pin, versions: Sequence[str]) -> Pin:

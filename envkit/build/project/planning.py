@@ -1,5 +1,6 @@
 """Choosing a stack, a Python and a torch for a project, and solving the spec that results."""
 
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,11 +9,11 @@ from pathlib import Path
 
 from envkit.build.lock import Solved, solve_spec
 from envkit.build.previous_lock import PreviousLock, Settings, read_previous_lock
-from envkit.build.project.drafting import Draft, add_toolchain, stack_pins
+from envkit.build.project.drafting import Draft, stack_pins, toolchain
 from envkit.build.project.hardware import Hardware
 from envkit.build.project.model import TORCH_FAMILY, Project
 from envkit.build.project.trial import Outcome, Trial
-from envkit.build.solve.conda import CUDA_VERSION_PACKAGES, CondaSolver
+from envkit.build.solve.conda import CUDA_VERSION_PACKAGES, CondaConflictError, CondaSolver
 from envkit.build.solve.provided import Provided
 from envkit.build.solve.pypi import PipConflictError
 from envkit.build.solve.workspace import Workspace
@@ -27,6 +28,7 @@ from envkit.packages.names import version_satisfies
 from envkit.packages.platforms import Platform
 from envkit.packages.versions import NumericVersion
 
+_log = logging.getLogger(__name__)
 _CPU = "cpu"
 # What a stack is for. Its other PyPI packages are added only where the project has no packages of its own.
 _STACK_CORE = ("deepspeed", "ninja")
@@ -80,6 +82,9 @@ class Planner:
             draft.notes.append(f"The {stack} stack, {reason}.")
         else:
             cuda = self._with_pypi_torch(draft, outcome)
+            if added := [pin for pins in draft.pip.values() for pin in pins]:
+                outcome = trial.run(outcome.pins, [*core, *added])
+                draft.python = outcome.python
             if outcome.version_of("torch") == _torch_of(stack):
                 draft.notes.append(f"The {stack} stack, {reason}.")
             else:
@@ -90,8 +95,19 @@ class Planner:
                 )
         asked = {pin.key for pin in self.project.wishes.pins}
         draft.add(f"From the {stack} stack.", *(pin for pin in core if pin.key not in asked))
-        add_toolchain(draft, stack, cuda, self.conda_solver())
-        return self._solve(draft, outcome, preferred)
+        tools = toolchain(draft, stack, cuda, self.conda_solver())
+        reason = f"From the {stack} stack: MPI, and what DeepSpeed needs to compile its ops."
+        # The project's own conda packages, or a date, may leave no room for some of these.
+        without_mpi = [pin for pin in tools if pin.name not in ("openmpi", "mpi4py")]
+        for pins, lacking in ((tools, ""), (without_mpi, "MPI"), ([], "MPI and no compilers")):
+            notes = [f"The lock has no {lacking}, because conda has none that fit the rest."] if lacking else []
+            try:
+                conda = draft.conda | ({reason: pins} if pins else {})
+                return self._solve(replace(draft, conda=conda, notes=[*draft.notes, *notes]), outcome, preferred)
+            except CondaConflictError as error:
+                _log.info("the spec cannot be solved with %d packages of the stack: %s", len(pins), error)
+                failure = error
+        raise failure
 
     def conda_solver(self) -> CondaSolver:
         """Return a solver for looking things up in conda-forge."""
@@ -138,6 +154,8 @@ class Planner:
             if self.hardware.is_named:
                 raise EnvkitError(f"{conflict}. Change the project's pin of torch, or leave out --gpu")
             draft.notes.append(f"warning: {conflict}.")
+        elif cuda and cuda < (11,) and not self.hardware.driver.gpus:
+            draft.notes.append(f"warning: PyPI's torch {torch} does not run on an A100 or any later GPU.")
         exact = {pin.key.name for pin in self.project.wishes.of("pip") if pin.is_exact and not pin.optional}
         if "torch" not in exact:
             draft.add("The compilers in environment.in.yml go with this torch.", _requirement(f"torch=={torch}"))
@@ -149,11 +167,15 @@ class Planner:
             )
             if wanted and not wanted.accepts(NumericVersion.parse(torch)) and release and pin.key.name not in exact:
                 draft.add("Built for this torch.", _requirement(f"{pin.name}=={release}.*"))
+        # conda's Python packages bring their own NumPy, which the trial has not seen.
+        has_conda_packages = any(pin.name not in ("python", "pip") for pin in self.project.wishes.of("conda"))
         for limit in map(_requirement, limits_of_torch(torch)):
             version = outcome.version_of(limit.name)
+            if limit.name in exact:
+                continue
             if limit.name == "setuptools":
                 draft.add(f"torch {torch} needs this.", replace(limit, manager="conda"))
-            elif version and limit.name not in exact and not version_satisfies("pip", version, limit.spec):
+            elif not version_satisfies("pip", version, limit.spec) if version else has_conda_packages:
                 draft.add(f"torch {torch} needs this.", limit)
         return cuda
 
@@ -201,11 +223,11 @@ class Planner:
     def _limit(self, provided: Provided, outcome: Outcome) -> str | None:
         """Return the range that moves conda's package to the version that PyPI's side wants, if it may move."""
         wanted = outcome.version_of(provided.name)
-        if not wanted or any(pin.name == provided.conda_name and pin.spec for pin in self.project.wishes.of("conda")):
+        own = next((pin.spec for pin in self.project.wishes.of("conda") if pin.name == provided.conda_name), "")
+        if not wanted or version_satisfies("pip", provided.version, f"=={wanted}") or own[:1] not in ("", "<", ">"):
             return None
-        if version_satisfies("pip", provided.version, f"=={wanted}"):
-            return None
-        return f"<={wanted}" if version_satisfies("pip", provided.version, f">{wanted}") else f">={wanted}"
+        limit = f"<={wanted}" if version_satisfies("pip", provided.version, f">{wanted}") else f">={wanted}"
+        return f"{own},{limit}" if own else limit
 
 
 def _requirement(text: str) -> Pin:

@@ -9,7 +9,7 @@ from envkit.build.fetch.distribution_files import PythonBuild
 from envkit.build.fetch.index import PackageIndexes
 from envkit.build.previous_lock import Settings
 from envkit.build.project.model import Project
-from envkit.build.solve.pypi import PipConflictError, new_resolver
+from envkit.build.solve.pypi import PipConflictError, new_resolver, refuse_unreachable
 from envkit.build.solve.resolver import Question
 from envkit.build.solve.workspace import Workspace
 from envkit.errors import EnvkitError
@@ -22,7 +22,7 @@ from envkit.parallel import thread_map
 from envkit.wording import first_few
 
 # The stacks' Python comes first. The others follow by how many training packages have wheels for them.
-_PYTHONS = ("3.11", "3.10", "3.12", "3.9", "3.13", "3.8", "3.14", "3.7")
+PYTHONS = ("3.11", "3.10", "3.12", "3.9", "3.13", "3.8", "3.14", "3.7")
 _MOST_TRIES = 3
 # Stands for the newest release of a Python series, which is what conda will choose.
 _LAST_PATCH = 99
@@ -64,7 +64,7 @@ class Trial:
         if not solved:
             raise errors[0]
         python = min(solved, key=lambda python: len(lacking[python]))
-        if python == _PYTHONS[0] and allowed[1:]:
+        if python == PYTHONS[0] and allowed[1:]:
             reason = "as in envkit's stacks"
         elif python == allowed[0]:
             reason = "as asked for"
@@ -77,7 +77,7 @@ class Trial:
     def _allowed_pythons(self) -> list[str]:
         wishes = self.project.wishes
         pinned = [pin.spec for pin in wishes.of("conda") if pin.name == "python"]
-        releases = {python: [f"{python}.{patch}" for patch in range(30)] for python in _PYTHONS}
+        releases = {python: [f"{python}.{patch}" for patch in range(30)] for python in PYTHONS}
         allowed = [
             python
             for python, versions in releases.items()
@@ -90,7 +90,7 @@ class Trial:
         if not allowed:
             asked = " and ".join(filter(None, [*pinned, wishes.python]))
             raise EnvkitError(
-                f"the project asks for Python {asked}, and envkit locks for {_PYTHONS[-1]} to {_PYTHONS[-2]}. "
+                f"the project asks for Python {asked}, and envkit locks for {PYTHONS[-1]} to {PYTHONS[-2]}. "
                 "Choose one with --python"
             )
         return allowed
@@ -113,6 +113,7 @@ class Trial:
             outcome = resolver.resolve(Question(requirements=roots, constraints=constraints, preferred=preferred))
             if outcome.ok:
                 return resolver.answer()
+            refuse_unreachable(outcome)
             failed = resolver.failed_build(outcome) if "torch" in outcome.output else None
             if failed and resolver.trust_stated_dependencies(failed):
                 continue

@@ -29,7 +29,21 @@ from envkit.packages.platforms import Platform
 _log = logging.getLogger(__name__)
 # The setup.py of packages such as flash-attn imports these without declaring them.
 _BUILD_IMPORTS = ("torch", "numpy", "ninja", "packaging", "psutil")
+_UNREACHABLE = re.compile(r"error sending request for url|Git operation failed|git clone .* did not run successfully")
 _IMPORTS_TORCH = re.compile(r"^(import|from) torch\b", re.MULTILINE)
+
+
+class UnreachableError(EnvkitError):
+    """An index or a repository does not answer. Another set of pins would fail in the same way."""
+
+    def __init__(self, outcome: process.Outcome) -> None:
+        advice = "Run this on a machine that reaches that address, or name a mirror or a local copy in its place."
+        super().__init__("\n  ".join(["PyPI's packages cannot be fetched:", *_explanation(outcome)[:12], advice]))
+
+
+def refuse_unreachable(outcome: process.Outcome) -> None:
+    if _UNREACHABLE.search(outcome.output):
+        raise UnreachableError(outcome)
 
 
 class PipConflictError(EnvkitError):
@@ -81,6 +95,7 @@ class PipSolver:
                 resolver.trust_stated_dependencies(pin)
         while True:
             if not (outcome := resolver.resolve(question)).ok:
+                refuse_unreachable(outcome)
                 failed = resolver.failed_build(outcome)
                 question = self._after_failure(question, outcome, failed)
                 last |= {failed.key} if failed and "torch" in outcome.output else set()
