@@ -1,13 +1,18 @@
 """`envkit lock`, with the real solvers."""
 
+import os
 import shutil
+import signal
+import subprocess
 import tarfile
+import time
 
 import pytest
 
 from envkit.locks import stacks
 from envkit.locks.reading import read_lock
-from tests.support import envkit, envkit_json, succeed, write
+from tests.build.workshop import Workshop
+from tests.support import clean_variables, envkit, envkit_command, envkit_json, succeed, write
 
 pytestmark = pytest.mark.usefixtures("big")
 SMALL = "channels: [conda-forge]\ndependencies:\n- python=3.11\n"
@@ -90,6 +95,115 @@ def test_a_conflict_names_the_packages(tmp_path, conda, pip, named):
     assert run.status == 2
     assert all(name in run.err.partition("envkit: ")[2] for name in named), run.err
     assert not (tmp_path / "conda-lock.yml").exists()
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_add_and_remove_leave_condas_side_alone_and_a_failure_changes_nothing(tmp_path):
+    write(tmp_path / "environment.in.yml", SMALL)
+    write(tmp_path / "requirements.in", "# Mine\nsix\n")
+    lock(tmp_path)
+    before = contents(tmp_path)
+    # With this alias, any use of a channel would fail.
+    no_channel = {"CONDA_CHANNEL_ALIAS": f"{tmp_path.as_uri()}/nowhere"}
+    added = envkit("add", "python-dateutil==2.9.0", cwd=tmp_path, env=no_channel)
+    assert added.out.startswith("pip   python-dateutil: absent -> 2.9.0\nLocked "), added.err
+    assert "    # via python-dateutil, requirements.in\n" in (tmp_path / "requirements.txt").read_text()
+    assert "# via environment.in.yml" in (tmp_path / "environment.yml").read_text()
+    assert "six stays in the lock, because of python-dateutil." in envkit("remove", "six", cwd=tmp_path).out
+    assert envkit("add", "six", cwd=tmp_path).status == 0
+    assert envkit("remove", "python_dateutil", cwd=tmp_path, env=no_channel).status == 0
+    assert contents(tmp_path) == before
+    for arguments in (["toolz", "six<0"], ["--conda", "no-such-package-here"]):
+        assert envkit("add", *arguments, cwd=tmp_path).status == 2
+        assert contents(tmp_path) == before
+    assert "conda zlib: absent -> " in envkit("add", "--conda", "zlib", cwd=tmp_path).out
+    assert envkit("remove", "zlib", cwd=tmp_path).status == 0
+    assert contents(tmp_path) == before
+
+
+def test_flash_attn_is_added_without_installing_torch_and_is_built_last(tmp_path):
+    assert envkit("lock", "--from", "cuda12", cwd=tmp_path).status == 0
+    for name in ("flash-attn", "toolz"):
+        run = envkit("add", name, cwd=tmp_path)
+        assert run.status == 0 and "installing torch" not in run.err, run.err
+        assert [pin.name for pin in read_lock(tmp_path / "requirements-source.txt").pins] == ["flash-attn"]
+    assert "envkit add --conda cuda-version=13.0" in envkit("add", "torch==2.14.1", cwd=tmp_path).out
+
+
+def test_a_second_platform_is_kept_and_gets_its_own_pins(tmp_path):
+    write(tmp_path / "environment.in.yml", SMALL)
+    write(tmp_path / "requirements.in", 'six\ntoolz; platform_machine == "aarch64"\n')
+    lock(tmp_path, "--platform", "linux-64,linux-aarch64")
+    arm = read_lock(tmp_path / "conda-lock.yml", "linux-aarch64").pins
+    assert any("/linux-aarch64/python-" in pin.url for pin in arm)
+    assert envkit("add", "idna==3.7", cwd=tmp_path).out.startswith("pip   idna: absent -> 3.7\n")
+    assert read_lock(tmp_path / "conda-lock.yml", "linux-aarch64").pins == arm
+    assert [pin.name for pin in read_lock(tmp_path / "requirements.txt").pins if pin.marker] == ["toolz"]
+    assert envkit("lock", "--check", cwd=tmp_path).status == 0
+
+    write(tmp_path / "environment.in.yml", SMALL + "platforms: [linux-64]\n")
+    assert envkit("lock", "--check", cwd=tmp_path).status == 1
+    assert "-> absent (linux-aarch64)" in envkit("lock", cwd=tmp_path).out
+    assert not (tmp_path / "environment-linux-aarch64.yml").exists()
+
+
+def test_variables_reach_the_activation_and_go_with_their_line(tmp_path, big):
+    prefix, show = big / "variables", ["sh", "-c", 'echo "${NOTE-unset}"']
+    for section, expected in (("variables:\n  NOTE: a $(b) 'c'\n", "a $(b) 'c'\n"), ("", "unset\n")):
+        write(tmp_path / "environment.in.yml", SMALL + section)
+        lock(tmp_path)
+        assert section in (tmp_path / "environment.yml").read_text()
+        assert envkit("sync", "-p", prefix, "--yes", cwd=tmp_path).status == 0
+        assert envkit("run", "-p", prefix, "--", *show, new_process=True).out == expected
+        assert envkit_json("diff", "-p", prefix, cwd=tmp_path).problems == []
+    shutil.rmtree(prefix)
+
+
+def test_pip_tools_finds_a_wheel_that_only_pips_configuration_names(tmp_path, big):
+    shop = Workshop(tmp_path / "site")
+    shop.wheel("site_tool_not_on_pypi", "1.0", requires=["six", "packaging"])
+    settings = write(tmp_path / "pip.conf", f"[global]\nfind-links = {shop.wheels}\n")
+    env = {"PIP_CONFIG_FILE": settings, "PIP_FIND_LINKS": None}
+    write(tmp_path / "environment.in.yml", SMALL)
+    write(tmp_path / "requirements.in", "site-tool-not-on-pypi\n")
+    assert envkit("lock", cwd=tmp_path, env=env).status == 2
+    assert lock(tmp_path, "--resolver", "pip-tools", env=env)["site-tool-not-on-pypi"] == "1.0"
+    assert envkit("add", "toolz", cwd=tmp_path, env=env).status == 0
+    pins = read_lock(tmp_path / "requirements.txt").pins
+    assert [pin.name for pin in pins if pin.hashes] == ["site-tool-not-on-pypi", "six", "toolz"]
+    assert "# via site-tool-not-on-pypi" in (tmp_path / "requirements.txt").read_text()
+    failed = envkit("add", "six<0", cwd=tmp_path, env=env)
+    assert failed.status == 2 and "six<0" in failed.err
+    prefix = big / "pip-tools"
+    assert envkit("sync", "-p", prefix, cwd=tmp_path, env=env).status == 0
+    assert succeed(prefix / "bin/python", "-c", "import site_tool_not_on_pypi as tool; print(tool.version)") == "1.0\n"
+    shutil.rmtree(prefix)
+
+
+def test_ctrl_c_leaves_nothing_behind(tmp_path):
+    shop, cache, started = Workshop(tmp_path / "site"), tmp_path / "cache", tmp_path / "started"
+    shop.sdist("slow", "1", code=f"open({str(started)!r}, 'w'); import time; time.sleep(600)")
+    write(tmp_path / "work/environment.in.yml", SMALL)
+    write(tmp_path / "work/requirements.in", f"--no-index\n-f {shop.wheels}\n")
+    before = contents(tmp_path / "work")
+    (temporary := tmp_path / "tmp").mkdir()
+    env = clean_variables(ENVKIT_CACHE_DIR=cache, TMPDIR=temporary)
+    with subprocess.Popen(
+        envkit_command("add", "slow"),
+        cwd=tmp_path / "work",
+        env=env,
+        # A test runner in the background passes on an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as child:
+        while not started.exists() and child.poll() is None:
+            time.sleep(0.05)
+        child.send_signal(signal.SIGINT)
+    assert child.returncode == 130
+    assert contents(tmp_path / "work") == before
+    assert [*os.listdir(cache / "scratch"), *os.listdir(temporary), *cache.glob("solvers/uv/*/.tmp*")] == []
 
 
 def project(folder, name, requires=()):

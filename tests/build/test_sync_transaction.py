@@ -4,9 +4,11 @@ import json
 import shutil
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
+from envkit.build.install.build_backend import unpack_sdist
 from tests.build.workshop import is_clean, set_aside, site_of, synced, tree
 from tests.fakes import make_venv
 from tests.support import ROOT, clean_variables, envkit, envkit_command, succeed, write
@@ -224,6 +226,25 @@ def test_a_build_tool_that_the_lock_lacks_is_used_and_not_installed(shop, workin
     shop.sdist("b", "1", "import a, tool; assert tool.version == '2'", tools=["tool>=2"])
     assert "the lock lacks tool>=2" in synced(lock := shop.pip_lock("a==1", "b==1", "tool==1"), shop.prefix).err
     assert is_clean(lock, shop.prefix)
+
+
+def test_an_sdist_that_needs_a_tool_to_know_its_version_is_built_with_that_tool(shop):
+    shop.wheel("versioner", "1")
+    # The stand-in for setuptools-scm is named only by a hook, as setup_requires is.
+    sdist = shop.sdist("b", "1")
+    project = unpack_sdist(sdist, shop.folder / "unpacked")
+    with open(project / "backend.py", "a") as backend:
+        backend.write(
+            "\nimport importlib.util, os\nget_requires_for_build_wheel = lambda settings=None: ['versioner']\n"
+            "def build_wheel(folder, settings=None, metadata=None, build=build_wheel):\n"
+            "    name = build(folder)\n"
+            "    new = name if importlib.util.find_spec('versioner') else name.replace('-1-', '-0-')\n"
+            "    os.rename(f'{folder}/{name}', f'{folder}/{new}')\n"
+            "    return new\n"
+        )
+    with tarfile.open(sdist, "w:gz") as archive:
+        archive.add(project, project.name)
+    assert "built with unpinned tools" in synced(shop.pip_lock("b==1"), shop.prefix).err
 
 
 def test_an_sdist_that_builds_another_version_is_refused_and_not_cached(shop):

@@ -117,3 +117,8 @@ def test_a_link_into_a_removed_package_is_fixed_by_installing_that_one(env):
     findings = envkit_json("doctor", "-p", env.prefix, "--only", "files").findings
     fixes = {finding["subject"]: finding["fix"] for finding in findings}
     assert fixes["libcblas"].endswith(" libopenblas")
+
+
+def test_a_link_to_a_file_of_an_older_release_of_another_package_is_no_loss(env):
+    add_link(env, "gcc", "libstdc++.so.6.0.29")
+    assert doctor(env.prefix).problems == []

@@ -35,7 +35,7 @@ _TIMEOUT = 12 * 3600
 _MISLEADING = "PIP_TARGET PIP_PREFIX PIP_ROOT PIP_USER PIP_REQUIRE_VIRTUALENV PYTHONPATH PYTHONHOME".split()
 _NO_BUILD_TOOL = re.compile(
     r"BackendUnavailable|Backend .* is not available|invalid command 'bdist_wheel'"
-    r"|build dependencies for .* (are missing|conflict)|No module named"
+    r"|build dependencies for .* (are missing|conflict)|No module named|which is another release"
 )
 # The variables that change what a build makes.
 _BUILD_VARIABLES = re.compile(
@@ -154,6 +154,10 @@ class Builder:
                 return builder._pip(located, "wheel", "--wheel-dir", folder)
             # pip would run setup.py twice, and DeepSpeed's imports torch each time.
             outcome = call_build_backend(project, folder, self.target.python, builder._variables(), _TIMEOUT)
+        if wrong := [path for path in folder.glob("*.whl") if pin.version and not is_release_of(path.name, pin)]:
+            # setup.py may name tools of its own. Without setuptools-scm, for example, it builds version 0.0.0.
+            wrong[0].unlink()
+            outcome = replace(outcome, status=1, output=f"It built {wrong[0].name}, which is another release.")
         return self._or_isolated(outcome, located, "wheel", "--wheel-dir", folder)
 
     @contextlib.contextmanager

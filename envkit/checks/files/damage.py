@@ -10,7 +10,7 @@ from envkit.checks.discovery import Context, static_rule
 from envkit.checks.topics import UNFINISHED_SYNC, content_of, named
 from envkit.environment.damage import Damage, Fault
 from envkit.environment.model import Package
-from envkit.files import read_small
+from envkit.files import is_inside, read_small
 from envkit.locks.conda_spec import dependency_name
 from envkit.rules import Clues, Family, Finding, Fix, Rank, Rule, Severity
 from envkit.wording import counted, first_few
@@ -114,10 +114,26 @@ def check_files(context: Context) -> Iterator[Finding]:
     for package, items in damage:
         # Do not report a broken link when its target is already reported as missing.
         items = [item for item in items if not (item.fault == "missing" and item.detail in gone)]
+        items = _without_stale_links(package, items, context)
         if moved or package.inherited:
             items = [item for item in items if item.fault != "interpreter"]
         if items:
             yield damaged_package(package, items, context)
+
+
+def _without_stale_links(package: Package, items: list[Damage], context: Context) -> list[Damage]:
+    """Leave out links into another package that is installed in a version without that file.
+
+    conda's gcc 11 links to libstdc++.so.6.0.29, and accepts any later libstdc++. Nothing is lost, and nothing mends it.
+    """
+    disk, prefix = context.facts.disk, context.facts.inventory.prefix_of(package)
+    broken = [item for item in items if item.fault == "missing" and is_inside(item.detail, os.path.realpath(prefix))]
+    if not broken or _absent_link_targets(broken, context):
+        return items
+    files = next(files for owner, files in disk.recorded if owner == package)
+    own_hashes = {digest for file in files if file.kind == "file" for digest in (file.packaged_sha256, file.sha256)}
+    into_others = {file.path for file in files if file.kind == "link" and file.sha256 not in own_hashes}
+    return [item for item in items if item not in broken or item.path not in into_others]
 
 
 def _moved_environment(context: Context) -> Finding | None:
