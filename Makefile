@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest
 LOCK_FOLDER := $(if $(filter cuda12,$(STACK)),.,$(if $(filter cuda13 cpu,$(STACK)),stacks/$(STACK),$(STACK)))
 
 .DEFAULT_GOAL := help
-.PHONY: help verify test-fast test test-stacks test-gpu test-containers test-cluster docker-image apptainer-image lint docs benchmark lock lock-dev clean
+.PHONY: help verify test-fast test test-stacks test-arm test-gpu test-containers test-cluster docker-image apptainer-image lint docs benchmark lock lock-dev clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -30,10 +30,14 @@ test-fast: $(VENV)/ready ## Run the tests that need no network and no real envir
 	$(PYTEST) -m 'not slow' --numprocesses auto --maxprocesses 8 --dist worksteal
 
 test: $(VENV)/ready ## Run the tests that need no GPU, among them a real build of the cpu stack (WORKERS=2)
-	$(PYTEST) -m 'not (gpu or stacks or containers or cluster)' --numprocesses $(WORKERS) --dist loadgroup
+	$(PYTEST) -m 'not (gpu or stacks or containers or cluster or arm)' --numprocesses $(WORKERS) --dist loadgroup
 
 test-stacks: $(VENV)/ready ## Build every stack, also with conda and conda-lock, and compile the ops
 	$(PYTEST) -m stacks
+
+test-arm: $(VENV)/ready ## Lock for Arm, and install that lock with an envkit that runs under qemu (Debian)
+	.ci/need qemu-user-static libc6-arm64-cross
+	$(PYTEST) -m arm
 
 test-gpu: $(VENV)/ready ## Run the GPU tests against ENVKIT_TEST_PYTHON, any Python that has torch
 	$(PYTEST) -m gpu tests/gpu

@@ -1,7 +1,7 @@
 """Making an environment equal to a lock, or else leaving it as it was."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -27,7 +27,6 @@ from envkit.environment.model import Inventory
 from envkit.environment.target import Target
 from envkit.errors import EnvkitError, InputError
 from envkit.files import is_inside
-from envkit.locks.model import Coverage, Lock, Pin
 from envkit.rules import Finding
 from envkit.rules.selection import Selection
 from envkit.rules.shared import EXTENSION_PYTHON_MISMATCH
@@ -173,14 +172,3 @@ def fill_cache(work: Sync) -> None:
                 work.progress(f"warning: {pin.name or pin.url} is an editable repository, which needs the network")
             else:
                 prepared.builder.download_build_tools(pin)
-
-
-def install_conda_packages(target: Target, pins: Sequence[Pin], cache: Cache, progress: Callable[[str], None]) -> None:
-    """Make a new environment for envkit's own use. It is not checked: it may be meant for another host."""
-    request = Request(
-        target=target, lock=Lock(pins=tuple(pins), conda=Coverage.LOCKED), cache=cache, progress=progress, no_deps=True
-    )
-    prepared = prepare(request, make_plan(request.lock, read_inventory(target), (), ()))
-    with transaction(target, (), progress) as current:
-        Change(request, prepared, current).carry_out()
-        current.commit(None)

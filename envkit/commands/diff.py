@@ -1,10 +1,10 @@
 """`envkit diff`."""
 
+import importlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from envkit.build.pack.comparison import compare_files
 from envkit.checks.facts import Facts
 from envkit.checks.fixes import Fixes
 from envkit.checks.runner import run_static
@@ -76,8 +76,10 @@ def compare(
         return live_against(facts, lock.snapshot, lock.sources[0], fixes.sync(), selection)
     report = run_static(facts, lock, fixes, selection)
     if selection.lists("files") and not selection.skips("files"):
-        packs = (read_pack(path) for path in map(Path, locks) if is_pack(path))
-        report = merge_reports(report, *(compare_files(pack, facts.inventory, deep=facts.deep) for pack in packs))
+        for pack in (read_pack(path) for path in map(Path, locks) if is_pack(path)):
+            # Start-up is most of the time of a quick diff, so this loads only when it is needed.
+            comparison = importlib.import_module("envkit.build.pack.comparison")
+            report = merge_reports(report, comparison.compare_files(pack, facts.inventory, deep=facts.deep))
     differs = any(finding.rank is Rank.PACKAGES for finding in report.findings)
     if differs and passes_over_recorded(locks, stack, facts.target.state_folder):
         return replace(report, findings=(*report.findings, recorded_lock_note(facts.target.state_folder)))

@@ -84,3 +84,23 @@ def test_built_by_conda_lock_and_pip(prefix, conda_tools):
     succeed(*install, folder / "conda-lock.yml", env={"CONDA_CHANNEL_ALIAS": channel_alias()})
     succeed(prefix / "bin/python", "-m", "pip", "install", "--require-hashes", "-r", folder / "requirements.txt")
     assert envkit_json("diff", "--stack", "cuda12", "-p", prefix).findings == []
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize("resolver", ["uv", "pip-tools"])
+def test_each_resolver_locks_the_cpu_stack_anew(resolver, prefix, tmp_path):
+    run = envkit("lock", "--from", "cpu", "--upgrade", "--resolver", resolver, cwd=tmp_path)
+    assert run.status == 0, run.err
+    assert envkit("sync", tmp_path, "-p", prefix).status == 0
+    run = envkit_json("verify", tmp_path, "-p", prefix)
+    assert (run.status, run.findings) == (0, [])
+
+
+@pytest.mark.stacks
+def test_what_init_writes_is_built_by_conda_env_create(prefix, conda_tools, tmp_path):
+    text = "dependencies: [python=3.11, pip, {pip: [accelerate]}]\nvariables: {NCCL_DEBUG: WARN}\n"
+    (tmp_path / "environment.yml").write_text(text)
+    assert envkit("init", "--stack", "cpu", cwd=tmp_path).status == 0
+    succeed(conda_tools / "conda", "env", "create", "-f", "environment.yml", "-p", prefix, cwd=tmp_path, env=BARE_SHELL)
+    assert envkit_json("diff", tmp_path, "--live", "-p", prefix).findings == []
+    assert succeed(conda_tools / "conda", "run", "-p", prefix, "printenv", "NCCL_DEBUG").strip() == "WARN"

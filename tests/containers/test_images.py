@@ -38,11 +38,10 @@ def small_stack(workshop, name):
     """A user's own lock, with their own code."""
     folder = workshop.context / name
     if not folder.exists():
-        write(folder / "environment.in.yml", "channels: [conda-forge]\ndependencies: [python=3.11]\n")
-        write(folder / "requirements.in", "six\n-e .\n")
+        write(folder / "requirements.txt", "six\n-e .\n")
         write(folder / "pyproject.toml", '[project]\nname = "mine"\nversion = "1"\n')
         write(folder / "mine.py", "print('first')\n")
-        run = envkit("lock", cwd=folder)
+        run = envkit("init", cwd=folder)
         assert run.status == 0, run.err
     return folder
 
@@ -98,6 +97,14 @@ def test_a_wrong_hash_fails_the_build(workshop, recipe, file):
         status, output = workshop.build_apptainer("tampered", workshop.home / "tampered.sif")
     assert status != 0
     assert "wrong hash for" in output, output[-3000:]
+
+
+def test_apptainer_builds_what_init_wrote(workshop):
+    small_stack(workshop, "own")
+    status, output = workshop.build_apptainer("own", image := workshop.home / "own.sif")
+    assert status == 0, output[-6000:]
+    assert workshop.as_user("apptainer", "build", "--sandbox", unpacked := workshop.home / "own", image)[0] == 0
+    assert workshop.in_apptainer(unpacked, "python", "-Ic", "import six, mine") == (0, "first\n")
 
 
 def test_apptainer_verifies_as_an_ordinary_user(workshop, apptainer_image):

@@ -19,7 +19,7 @@ from envkit.build.solve.pypi import PipConflictError
 from envkit.build.solve.workspace import Workspace
 from envkit.build.spec_editing import with_conda_package
 from envkit.build.torch_cuda import cuda_of_torch
-from envkit.checks.pasted.releases import limits_of_torch, release_for, torch_for
+from envkit.checks.pasted.releases import needs_of, release_for, torch_for
 from envkit.errors import EnvkitError
 from envkit.locks import stacks
 from envkit.locks.model import Lock, Pin
@@ -68,7 +68,7 @@ class Planner:
             draft.notes.append(
                 "No CUDA and no compilers, because the project does not use torch. For those, give --stack."
             )
-            return self._solve(draft, outcome, list(own.values()))
+            return self._solve(draft, self._with_undeclared_needs(draft, trial, outcome), list(own.values()))
         core: list[Pin] = []
         if not self.project.conda_torch and not self.settings.exclude_newer:
             outcome, core = self._with_stacks_torch(trial, stack, pip_preferred, outcome)
@@ -82,9 +82,6 @@ class Planner:
             draft.notes.append(f"The {stack} stack, {reason}.")
         else:
             cuda = self._with_pypi_torch(draft, outcome)
-            if added := [pin for pins in draft.pip.values() for pin in pins]:
-                outcome = trial.run(outcome.pins, [*core, *added])
-                draft.python = outcome.python
             if outcome.version_of("torch") == _torch_of(stack):
                 draft.notes.append(f"The {stack} stack, {reason}.")
             else:
@@ -95,6 +92,7 @@ class Planner:
                 )
         asked = {pin.key for pin in self.project.wishes.pins}
         draft.add(f"From the {stack} stack.", *(pin for pin in core if pin.key not in asked))
+        outcome = self._with_undeclared_needs(draft, trial, outcome)
         tools = toolchain(draft, stack, cuda, self.conda_solver())
         reason = f"From the {stack} stack: MPI, and what DeepSpeed needs to compile its ops."
         # The project's own conda packages, or a date, may leave no room for some of these.
@@ -167,17 +165,38 @@ class Planner:
             )
             if wanted and not wanted.accepts(NumericVersion.parse(torch)) and release and pin.key.name not in exact:
                 draft.add("Built for this torch.", _requirement(f"{pin.name}=={release}.*"))
+        return cuda
+
+    def _with_undeclared_needs(self, draft: Draft, trial: Trial, outcome: Outcome) -> Outcome:
+        """Add the limits that old releases are known to need, where the project allows them. Return the new outcome."""
         # conda's Python packages bring their own NumPy, which the trial has not seen.
         has_conda_packages = any(pin.name not in ("python", "pip") for pin in self.project.wishes.of("conda"))
-        for limit in map(_requirement, limits_of_torch(torch)):
+        needs = {
+            _requirement(need): f"{pin.name} {pin.version} needs this, and does not say so."
+            for pin in outcome.pins
+            for table in ("needs", "undeclared_needs")
+            for need in needs_of(pin.key.name, str(pin.version), table)
+        }
+
+        def solved_with(*more: Pin) -> Outcome:
+            added = [*(pin for pins in draft.pip.values() for pin in pins), *more]
+            return trial.run_again(outcome, added) if added else outcome
+
+        outcome = solved_with()
+        for limit, reason in needs.items():
             version = outcome.version_of(limit.name)
-            if limit.name in exact:
-                continue
             if limit.name == "setuptools":
-                draft.add(f"torch {torch} needs this.", replace(limit, manager="conda"))
-            elif not version_satisfies("pip", version, limit.spec) if version else has_conda_packages:
-                draft.add(f"torch {torch} needs this.", limit)
-        return cuda
+                if not any(pin.key.name == limit.name and pin.spec for pin in self.project.wishes.pins):
+                    draft.add(reason, replace(limit, manager="conda"))
+            elif (
+                not version_satisfies("pip", version, limit.spec)
+                if version
+                else limit.name == "numpy" and has_conda_packages
+            ):
+                with suppress(PipConflictError):
+                    outcome = solved_with(limit)
+                    draft.add(reason, limit)
+        return outcome
 
     def _with_cpu_torch(self, draft: Draft, outcome: Outcome) -> NumericVersion:
         """Take torch and what is compiled against it from conda-forge. PyPI's torch brings gigabytes of CUDA."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from envkit.build.fetch.distribution_files import PythonBuild
@@ -73,6 +73,10 @@ class Trial:
         else:
             reason = f"because the packages cannot be solved for {allowed[0]}"
         return Outcome(python=python, python_reason=reason, pins=solved[python])
+
+    def run_again(self, outcome: Outcome, more: Sequence[Pin]) -> Outcome:
+        """Solve for the same Python, and keep the same versions where `more` allows them."""
+        return replace(outcome, pins=self._solve(outcome.python, outcome.pins, more))
 
     def _allowed_pythons(self) -> list[str]:
         wishes = self.project.wishes

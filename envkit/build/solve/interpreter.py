@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from envkit.build.install.change import Change
+from envkit.build.install.plan import make_plan
+from envkit.build.install.preparation import Request, prepare
+from envkit.build.install.transaction import transaction
 from envkit.build.previous_lock import Settings
 from envkit.build.solve.conda import CondaSolver
 from envkit.build.solve.workspace import Workspace
+from envkit.environment.inventory import read_inventory
 from envkit.environment.target import Target
-from envkit.locks.model import Lock, Pin
+from envkit.locks.model import Coverage, Lock, Pin
 from envkit.locks.writing import digest
 from envkit.packages.platforms import Platform
 
@@ -33,8 +38,10 @@ def solver_python(minor: str, channels: Sequence[str], settings: Settings, works
 
 
 def install(target: Target, pins: Sequence[Pin], workspace: Workspace) -> None:
-    """Make an environment for the solvers' own use."""
-    # Most locks install nothing, and the installer takes long to import.
-    from envkit.build.sync import install_conda_packages
-
-    install_conda_packages(target, pins, workspace.cache, lambda message: None)
+    """Make an environment for the solvers' own use. It is not checked: it may be meant for another host."""
+    lock = Lock(pins=tuple(pins), conda=Coverage.LOCKED)
+    request = Request(target=target, lock=lock, cache=workspace.cache, progress=lambda message: None, no_deps=True)
+    prepared = prepare(request, make_plan(lock, read_inventory(target), (), ()))
+    with transaction(target, (), workspace.progress) as current:
+        Change(request, prepared, current).carry_out()
+        current.commit(None)

@@ -136,7 +136,8 @@ def _toolkit_fix(context: Context, cuda: NumericVersion) -> Fix:
     target, own_nvcc = context.facts.target, _own_nvcc(context)
     if os.path.exists(own_nvcc) and context.facts.toolchain.nvcc != own_nvcc:
         return Fix.export("CUDA_HOME", str(own_nvcc.parent.parent))
-    if target.is_conda:
+    # conda-forge has nvcc only from CUDA 12 on.
+    if target.is_conda and cuda >= (12,):
         packages = (f"cuda-version={cuda}", "cuda-nvcc", "cuda-libraries-dev")
         return context.fixes.conda("install", "-c", "conda-forge", *packages)
     return Fix.run("module", "load", f"cuda/{cuda}").otherwise(Fix.say(f"set CUDA_HOME to a CUDA {cuda} toolkit"))

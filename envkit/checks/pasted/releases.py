@@ -61,26 +61,21 @@ def cuda_on_pypi(torch: NumericVersion) -> NumericVersion:
 
 
 @cache
-def _needs() -> list[tuple[Requirement, str]]:
-    return [(Requirement(releases), need) for releases, need in _table()["needs"].items()]
+def _needs(table: str = "needs") -> list[tuple[Requirement, str]]:
+    return [(Requirement(releases), need) for releases, need in _table()[table].items()]
 
 
 def packages_with_needs() -> set[str]:
     return {releases.name for releases, _ in _needs()}
 
 
-def needs_of(name: str, version: str) -> tuple[str, ...]:
+def needs_of(name: str, version: str, table: str = "needs") -> tuple[str, ...]:
     """Return those requirements of a release that the table knows."""
     return tuple(
         need
-        for releases, need in _needs()
+        for releases, need in _needs(table)
         if releases.name == name and version_satisfies("pip", version, str(releases.specifier))
     )
-
-
-def limits_of_torch(torch: str) -> list[str]:
-    """Return the requirements that this torch has, but does not declare."""
-    return [need for releases, need in _table()["torch_needs"].items() if version_satisfies("pip", torch, releases)]
 
 
 def gcc_for_nvcc(cuda: NumericVersion) -> int:
