@@ -8,6 +8,7 @@ With no `prefix` or `name`, the target is the environment of the Python that cal
 from envkit.commands.diff import diff
 from envkit.commands.doctor import doctor
 from envkit.commands.explain import explain
+from envkit.commands.hang import hang
 from envkit.commands.lint import lint
 from envkit.commands.report import report
 from envkit.commands.smoke import smoke
@@ -15,4 +16,4 @@ from envkit.commands.snapshot import snapshot
 from envkit.commands.verify import verify
 from envkit.smoke.deeper import Deeper
 
-__all__ = ["Deeper", "diff", "doctor", "explain", "lint", "report", "smoke", "snapshot", "verify"]
+__all__ = ["Deeper", "diff", "doctor", "explain", "hang", "lint", "report", "smoke", "snapshot", "verify"]

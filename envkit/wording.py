@@ -30,3 +30,9 @@ def in_units(size: int) -> str:
         if size >= factor:
             return f"{size / factor:.1f} {unit}"
     return f"{size} bytes"
+
+
+def ranks_text(numbers: Iterable[int]) -> str:
+    """Return "rank 3" or "ranks 0-2,7"."""
+    numbers = set(numbers)
+    return f"{'rank' if len(numbers) == 1 else 'ranks'} {ranges(numbers)}"

@@ -17,6 +17,7 @@ LAYERS = [
     "checks smoke",
     "build jobs",
     "cluster",
+    "hang",
     "commands",
     "api",
     "cli __init__ __main__",
@@ -65,7 +66,9 @@ def test_only_a_commands_entry_and_the_probes_import_inside_a_function():
     inside = [
         (module, imported)
         for module, tree in MODULES.items()
-        if not module.startswith(("envkit.cli.", "envkit.commands.live", "envkit.smoke.probes."))
+        if not module.startswith(
+            ("envkit.cli.", "envkit.commands.live", "envkit.smoke.probes.", "envkit.hang.startup.")
+        )
         for function in ast.walk(tree)
         if isinstance(function, ast.FunctionDef)
         for imported in imports_in(function)

@@ -23,8 +23,8 @@ from envkit.site_file import read_site
 
 # Each command is a function in the module of the same name. The hidden `node` is in the module `cluster`.
 COMMANDS = (
-    "doctor diff smoke verify cluster explain lint sbatch run init add remove lock sync pack cache freeze snapshot "
-    "report rules node"
+    "doctor diff smoke verify cluster hang explain lint sbatch run init add remove lock sync pack cache freeze "
+    "snapshot report rules node"
 ).split()
 _SKIPPING_SHUTDOWN = {"sync", "lock", "init", "add", "remove", "diff", "doctor"}
 # Parameter numbers for mallopt, from glibc's malloc.h.

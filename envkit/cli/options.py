@@ -97,3 +97,8 @@ CollectiveTimeout = Annotated[
     float | None, Option(metavar="SECONDS", min=1, max=10**6, help="The timeout that your job gives that group.")
 ]
 NvmeDir = Annotated[Path | None, Option(help="Test NVMe offload in this folder. Compiles async_io.")]
+Watch = Annotated[
+    float | None,
+    Option(metavar="MINUTES", min=0.05, max=1440, help="After this long without progress, write why into the log."),
+]
+EndOnHang = Annotated[bool, Option("--end-on-hang", help="With --watch: also end a job that is stuck.")]

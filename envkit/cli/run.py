@@ -18,17 +18,20 @@ def run(
     prefix: options.Prefix = None,
     name: options.Name = None,
     pack: options.Pack = None,
+    watch: options.Watch = None,
+    end_on_hang: options.EndOnHang = False,
 ) -> None:
     """Run a command in an activated environment.
 
-    The command replaces envkit's process, so signals reach it directly and the exit status is its own.
+    The command replaces envkit's process, so signals reach it directly and the exit status is its own. With --watch,
+    envkit stays beside it, and passes both on.
 
     Example: srun envkit run --prefix ~/envs/train -- python train.py
     """
     from envkit.commands.run import CannotStartError, run
 
     try:
-        run(command or (), prefix=prefix, name=name, pack=pack, progress=progress)
+        run(command or (), prefix=prefix, name=name, pack=pack, watch=watch, end_on_hang=end_on_hang, progress=progress)
     except CannotStartError as error:
         complain(str(error))
         raise typer.Exit(error.status) from None

@@ -28,7 +28,7 @@ class Parser(TyperCommand):
             word = "--prefix" if word == "-p" and waiting and Path(waiting[0], "bin").is_dir() else word
             if word.partition("=")[0] in known:
                 ours.append(word)
-                if waiting and "=" not in word and word != "--help":
+                if waiting and "=" not in word and word not in ("--help", "--end-on-hang"):
                     ours.append(waiting.pop(0))
             elif word.startswith("--") and (meant := get_close_matches(word.partition("=")[0], known, 1, _TYPO)):
                 raise EnvkitError(f"sbatch has no option {word}; did you mean {meant[0]}?")
@@ -57,6 +57,8 @@ def sbatch(
     ] = None,
     timeout: Annotated[int, Option(metavar="MINUTES", min=1, help="For the rendezvous and for collectives.")] = 30,
     deepspeed_config: Annotated[Path | None, Option(help="For accelerate, which then uses DeepSpeed.")] = None,
+    watch: options.Watch = None,
+    end_on_hang: options.EndOnHang = False,
     output: Annotated[Path | None, Option("-o", help="The script to write. Default: standard output.")] = None,
 ) -> None:
     """Print a job script for the command after --. Other options become #SBATCH lines.
@@ -78,6 +80,8 @@ def sbatch(
         pack=pack,
         modules=modules or (),
         deepspeed_config=deepspeed_config,
+        watch=watch,
+        end_on_hang=end_on_hang,
         output=output,
     )
     if not output:

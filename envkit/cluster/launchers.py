@@ -70,7 +70,7 @@ class AgentLauncher:
             kind=kind,
             program=program,
             variables={**OPEN_MPI_VARIABLES, **defaults, **inherited, **overlap},
-            envkit_command=_envkit_in_image(site, image) if image else _this_envkit(),
+            envkit_command=_envkit_in_image(site, image) if image else this_envkit(),
             mpirun=mpirun,
             in_image=bool(image),
             gpus=gpus_of_job(job_id) if job_id and kind == "srun" else None,
@@ -128,7 +128,7 @@ def _mpirun(program: str, nodes: Sequence[str], remote: Sequence[str]) -> list[s
     return [program, "-n", str(len(nodes)), "--host", ",".join(nodes), "--bind-to", "none", *remote]
 
 
-def _this_envkit() -> tuple[str, ...]:
+def this_envkit() -> tuple[str, ...]:
     # With -E, Python ignores PYTHONPATH and PYTHONHOME, so envkit can start, and report them, when they are wrong.
     return sys.executable, "-E", "-c", _BOOTSTRAP, str(Path(__file__).parents[2])
 

@@ -22,7 +22,7 @@ _MAX_MESSAGE_BYTES = 32 * 2**20
 _LINE = re.compile(r"@@envkit-node (\S+) ([+.])([\w=-]*)$")
 
 
-def pack(node: str, message: ToAgent | FromAgent) -> Iterator[bytes]:
+def pack(node: str, message: msgspec.Struct) -> Iterator[bytes]:
     """Yield the lines that carry a message to or from this node."""
     # msgspec's JSON encoder rejects the surrogates that Python uses for file names that are not UTF-8.
     document = json.dumps(msgspec.to_builtins(message))

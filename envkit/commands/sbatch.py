@@ -35,6 +35,8 @@ def sbatch(
     pack: Path | None = None,
     modules: Sequence[str] = (),
     deepspeed_config: Path | None = None,
+    watch: float | None = None,
+    end_on_hang: bool = False,
     output: Path | None = None,
 ) -> str:
     """Return a job script for the command. If `output` is given, also write it there, keeping an earlier file."""
@@ -42,6 +44,8 @@ def sbatch(
         raise EnvkitError("give --image or an environment, not both")
     if pack and (image or prefix or name):
         raise EnvkitError("give --pack, --image or an environment, and only one of them")
+    if end_on_hang and not watch:
+        raise EnvkitError("--end-on-hang needs --watch MINUTES")
     if output and _LOG_PATTERN.search(str(output)):
         raise EnvkitError(f"-o names the job script to write. For the job's log, give --output={output}")
     if bad := [module for module in modules if not re.fullmatch(r"[^\x00-\x20-][^\x00-\x20]*", module)]:
@@ -58,6 +62,8 @@ def sbatch(
         modules=modules,
         timeout_minutes=timeout_minutes,
         deepspeed_config=deepspeed_config,
+        watch_minutes=watch,
+        end_on_hang=end_on_hang,
     )
     script = write_script(job)
     if warning := lacking(job):

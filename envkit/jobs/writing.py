@@ -37,6 +37,8 @@ class Job:
     modules: Sequence[str] = ()
     timeout_minutes: int = 30
     deepspeed_config: Path | None = None
+    watch_minutes: float | None = None
+    end_on_hang: bool = False
 
 
 def write_script(job: Job) -> str:
@@ -44,15 +46,19 @@ def write_script(job: Job) -> str:
     launcher, envkit, job_id = job.launcher, _envkit_command(), job.scheduler.variables.job_id
     layout = TaskLayout.PER_GPU if launcher is Launcher.SRUN else TaskLayout.PER_NODE
     plan = job.scheduler.plan(job.options, layout, job.site.jobs)
+    watch = f" --watch {job.watch_minutes:g}" if job.watch_minutes else ""
+    watch += " --end-on-hang" if job.end_on_hang else ""
     if job.image:
         environment = shlex.join(["--image", str(job.image.absolute())])
-        container = f"{shlex.join(container_command(job.site, job.image))} "
+        container = f"{shlex.join(container_command(job.site, job.image))} " + (
+            f"envkit run{watch} -- " if watch else ""
+        )
     elif job.pack:
         environment = shlex.join(["--pack", str(job.pack.path)])
-        container = f"{envkit} run {environment} -- "
+        container = f"{envkit} run {environment}{watch} -- "
     else:
         environment = shlex.join(["--prefix", str(job.target and job.target.prefix)])
-        container = ""
+        container = f"{envkit} run {environment}{watch} -- " if watch else ""
     task = task_command(launcher, _training(job, plan))
     lines = [
         "#!/bin/bash",

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from io import BufferedReader
 from pathlib import Path
 from typing import IO, NamedTuple, cast
@@ -41,24 +41,26 @@ class NotText(InputError):
     """A file is binary. That is an error if the user named the file, but not if it was found in a folder."""
 
 
-def files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path, not_logs: Collection[Path]) -> list[Path]:
     found: list[Path] = []
     # Let listdir raise if the folder is unreadable. os.walk would silently treat it as empty.
     os.listdir(folder)
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        found += [Path(parent, name) for name in sorted(names) if _LOG_NAME.search(name)]
+        named = (Path(parent, name) for name in sorted(names) if _LOG_NAME.search(name))
+        found += [path for path in named if path not in not_logs]
         if len(found) > MAX_FILES:
             raise InputError(folder, f"holds more than the limit of {MAX_FILES:,} logs")
-    if not (found := [path for path in found if os.path.isfile(path)]):
+    if not (found := [path for path in found if os.path.isfile(path)]) and not not_logs:
         raise InputError(folder, "holds no logs: no file ends in .out, .err, .log or .txt")
     return found
 
 
-def expand(paths: Sequence[Path]) -> list[LogPath]:
+def expand(paths: Sequence[Path], not_logs: Collection[Path] = ()) -> list[LogPath]:
     """Return each file to read. For a named .out file, its .err file is read too."""
+    paths = [path for path in paths if path not in not_logs]
     named = {path: True for path in paths if path == STDIN or not os.path.isdir(path)}
-    others = [file for path in paths if path not in named for file in files_in(path)]
+    others = [file for path in paths if path not in named for file in files_in(path, not_logs)]
     others += [err for path in named if path.suffix == ".out" and os.path.isfile(err := path.with_suffix(".err"))]
     return [LogPath(*item) for item in (dict.fromkeys([*named, *others], False) | named).items()]
 

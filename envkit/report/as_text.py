@@ -25,7 +25,7 @@ def render_text(report: Report, width: int, show_all: bool = False) -> list[Line
     lines: list[Line] = []
     if report.target:
         lines.append([("environment  ", "bold"), (report.target, "")])
-    word = "read" if report.command in ("doctor", "explain", "lint") else "against"
+    word = "read" if report.command in ("doctor", "explain", "lint", "hang") else "against"
     for index, source in enumerate(report.compared_with):
         lines.append([(f"{word if index == 0 else '':<13}", "bold"), (source, "")])
     lines += [[], *_check_lines(report.checks, width)]

@@ -24,6 +24,7 @@ class Family(Enum):
     SMOKE = "Smoke tests"
     CLUSTER = "Clusters"
     JOBS = "Job scripts and configs"
+    HANGS = "Jobs that hang"
     LOGS = "Failed jobs"
 
 

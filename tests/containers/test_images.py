@@ -7,6 +7,7 @@ import pytest
 
 from envkit.locks.stacks import lock_folder
 from envkit.packages.conda_settings import channel_alias
+from tests.hang.jobs import check_on_cluster
 from tests.support import ROOT, envkit, succeed, write
 
 pytestmark = pytest.mark.containers
@@ -145,14 +146,23 @@ def test_the_host_does_not_leak_into_apptainer(workshop, apptainer_image, verb):
     assert seen["TRITON_CACHE_DIR"].startswith(f"/tmp/t/envkit-{lock_hash()[:12]}")
 
 
-@pytest.mark.cluster
-def test_the_cluster_check_runs_through_the_image(workshop, apptainer_image, slurm):
+@pytest.fixture
+def apptainer_on_cluster(workshop, slurm):
     # As root, Apptainer would ask for privileges that a test machine may not have.
     write(
         slurm.folder / "bin/apptainer",
         f'#!/bin/sh\nverb=$1; shift\nPATH={workshop.path} exec apptainer "$verb" --no-privs "$@"\n',
         0o755,
     )
+
+
+@pytest.mark.cluster
+def test_a_hang_is_found_through_the_image(apptainer_on_cluster, apptainer_image, slurm, tmp_path):
+    check_on_cluster(slurm, tmp_path, "--image", apptainer_image)
+
+
+@pytest.mark.cluster
+def test_the_cluster_check_runs_through_the_image(apptainer_on_cluster, apptainer_image, slurm):
     run = slurm.envkit("--image", apptainer_image, "--skip", "deepspeed,ops")
     assert (run.status, run.problems) == (0, []), run.out + run.err
     assert {run.statuses[name] for name in ("packages", "mpi.world", "collectives.all_reduce", "save.round_trip")} == {
