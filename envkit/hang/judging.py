@@ -329,7 +329,8 @@ class _Run:
                 fix=Fix.say("look at the other nodes. envkit hang JOB_ID looks at all of them"),
                 symptoms=tuple(_waits(self._waiting)),
             )
-        saving = [rank for rank in self._waiting if _place(rank).is_saving]
+        shared = frozenset.intersection(*(place.saves for place in groups))
+        saving = [rank for rank in self._waiting if _place(rank).saves - shared]
         if 0 < len(saving) <= len(self._waiting) / 2:
             message = (
                 f"{_who(saving)} {_verb(saving, 'is', 'are')} saving, {_where(saving[0].process)}, and "

@@ -43,7 +43,8 @@ class Place(NamedTuple):
     call: str
     # The innermost frame of the user's own code.
     site: Frame
-    is_saving: bool
+    # The functions on the stack that save a model.
+    saves: frozenset[str]
 
     @property
     def is_waiting(self) -> bool:
@@ -72,7 +73,7 @@ def place_in(frames: tuple[Frame, ...], waiting_call: str, uses_gpu: bool, is_id
     elif is_backward and is_idle:
         # On the CPU, a backward pass that uses no time waits for the gradients' all-reduce.
         doing, call = Doing.COLLECTIVE, "backward"
-    return Place(doing, call, own_frame(frames), any(_SAVING.search(frame.function) for frame in frames))
+    return Place(doing, call, own_frame(frames), frozenset(f.function for f in frames if _SAVING.search(f.function)))
 
 
 def place_of(rank: Rank, stack: Stack) -> Place:

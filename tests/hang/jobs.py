@@ -90,6 +90,6 @@ def check_on_cluster(slurm, folder, *environment):
         log = (folder / "log").read_text()
         assert log.count("rank-absent  rank 1 on n1") == 1 and "3 ranks (0,2-3) wait" in log, log
         assert "ending the job" in log and "rank 1 is through" not in log
-        print(log)
+        assert envkit_json("explain", folder / "log").problems[0][0] == "ended-on-hang"
     finally:
         slurm.shell("login", f"scancel {job}")
