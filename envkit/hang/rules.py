@@ -52,3 +52,10 @@ JOB_STALLED = Rule(
     harm="The job holds its GPUs, and makes no progress.",
     remedy="Look at the line and the file that the ranks wait on. A common cause is a file system that hangs.",
 )
+ENDED_ON_HANG = Rule(
+    id="ended-on-hang",
+    family=Family.HANGS,
+    meaning="`envkit run --watch --end-on-hang` found the job stuck, and ended it.",
+    harm="The errors that follow in the log come from that, and say nothing of the cause.",
+    remedy="Read the diagnosis that the watcher wrote into the log.",
+)

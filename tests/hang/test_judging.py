@@ -5,7 +5,7 @@ import pytest
 from envkit.hang.judging import judge
 from envkit.hang.model import Frame
 from envkit.report import render
-from tests.hang.simulated import LOADING, MAIN, collective, views
+from tests.hang.simulated import LOADING, MAIN, SITE, collective, views
 
 REDUCE = collective("all_reduce")
 # With NCCL, a rank waits, at full CPU, in the first call that needs a result.
@@ -53,3 +53,12 @@ def test_the_report_on_thousands_of_ranks_fits_on_a_screen(scattered):
     text = render(judge(views(stacks), source="job 1"), "text")
     assert "Rank 17 on n3 is in load_shard, at data.py:88" in text
     assert len(text.splitlines()) <= 24
+
+
+def test_a_stopped_rank_a_stuck_loader_and_a_save_on_one_rank():
+    assert verdict(views([REDUCE] * 2, rank1={"is_stopped": True}))[1] == [("rank-stopped", "rank 1 on n1")]
+    batch = (Frame("_MultiProcessingDataLoaderIter._get_data", f"{SITE}/torch/utils/data/dataloader.py", 1), MAIN)
+    assert verdict(views([REDUCE, batch]))[1] == [("loader-stuck", "rank 1 on n1")]
+    gather = (*collective("all_gather")[:1], Frame("save_model", f"{SITE}/transformers/trainer.py", 1), MAIN)
+    assert verdict(views([gather, REDUCE]))[1] == [("save-on-some-ranks", "rank 0 on n1")]
+    assert verdict(views([gather, gather]))[1] == [("collective-stuck", "ranks 0-1 on n1")]

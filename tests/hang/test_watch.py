@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.slurm import wait_until
-from tests.support import clean_variables, envkit, envkit_command, write
+from tests.support import clean_variables, envkit, envkit_command, envkit_json, write
 
 WATCH = ("run", "-p", sys.prefix, "--watch", "5", "--")
 
@@ -48,3 +48,18 @@ def test_the_flight_recorder_is_on_and_the_users_own_settings_and_sitecustomize_
 def test_refusals(arguments, cause):
     run = envkit(*arguments)
     assert run.status == 2 and cause in run.err
+
+
+@pytest.mark.slow
+def test_a_program_that_holds_the_gil_and_does_nothing_is_named_and_ended(tmp_path):
+    write(tmp_path / "held.py", "import ctypes\nctypes.PyDLL(None).sleep(600)\n")
+    options = ("run", "-p", sys.prefix, "--watch", "0.05", "--end-on-hang", "--")
+    run = envkit(*options, "python", "held.py", cwd=tmp_path, new_process=True, timeout=120)
+    assert run.status == 124 and "at held.py:2" in run.err, run.err
+
+
+def test_explain_knows_that_the_watcher_ended_the_job(tmp_path):
+    ending = "slurmstepd: error: *** STEP 2.1 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***\n"
+    log = write(tmp_path / "job.out", "envkit: ending the job, because of --end-on-hang.\n" + ending)
+    assert [rule for rule, _ in envkit_json("explain", log).problems] == ["ended-on-hang"]
+    assert [rule for rule, _ in envkit_json("explain", write(log, ending)).problems] == ["job-cancelled"]
