@@ -7,13 +7,13 @@ from pathlib import Path
 
 import yaml
 
-from envkit.build.spec import Spec
+from envkit.build.spec import Spec, read_pyproject
 from envkit.errors import EnvkitError, InputError
 from envkit.locks import stacks
 from envkit.locks.conda_spec import pin_from_spec
 from envkit.locks.model import Lock, Pin
-from envkit.locks.pip_spec import location_key, pin_from_requirement, repository_url, requirement_text
-from envkit.packages.names import Manager, PackageKey
+from envkit.locks.pip_spec import local_path, location_key, pin_from_requirement, repository_url, requirement_text
+from envkit.packages.names import Manager, PackageKey, pypi_name
 from envkit.redact import without_credentials
 
 _LIST_ITEM = re.compile(r"\s*-\s+")
@@ -85,12 +85,20 @@ def without_package(spec: Spec, text: str, locked: Sequence[Pin], *, only_conda:
             f"the spec does not ask for {text}: another package needs it. "
             f"The comments '# via' in {stacks.REQUIREMENTS} and {stacks.ENVIRONMENT} say which"
         )
-    raise EnvkitError(f"cannot remove {text}: it is in neither the spec nor the lock")
+    raise EnvkitError(
+        f"cannot remove {text}: it is in neither the spec nor the lock. Name a local project by its folder"
+    )
 
 
 def _requests_for(requested: Lock, pin: Pin, locked: Sequence[Pin]) -> list[Pin]:
     """Return the spec's lines for the same PyPI package. A line that is only a URL has its name in the lock."""
     places = {location_key(other.url) for other in (pin, *locked) if other.url and other.key == pin.key}
+    for path in filter(None, (local_path(other.url) for other in requested.of("pip"))):
+        if (
+            pin.name
+            and pypi_name(str(read_pyproject(path / "pyproject.toml").get("project", {}).get("name"))) == pin.key.name
+        ):
+            places.add(location_key(path.as_uri()))
     return [
         other
         for other in requested.of("pip")

@@ -1,9 +1,9 @@
-"""Which CUDA the torch of a lock is built for, and whether the lock's nvcc agrees."""
+"""Which CUDA the torch of a lock is built for."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
-from envkit.locks.model import Lock, Pin
+from envkit.locks.model import Pin
 from envkit.packages.platforms import Platform
 from envkit.packages.versions import NumericVersion
 
@@ -24,19 +24,3 @@ def cuda_of_torch(pins: Sequence[Pin], platform: Platform) -> NumericVersion | N
     # Another package, such as TensorFlow, may bring the runtime of another CUDA.
     runtimes = (pin for pin in pins if _RUNTIME.fullmatch(pin.key.name) and {"torch", "cuda-toolkit"} & set(pin.via))
     return NumericVersion.parse(next((str(pin.version) for pin in runtimes), "")).series
-
-
-def mismatches(locks: Mapping[Platform, Lock]) -> Iterator[str]:
-    """Yield a sentence for each platform on which the lock's nvcc cannot compile for its torch."""
-    for platform, lock in locks.items():
-        nvcc = next((pin.version for pin in lock.of("conda") if pin.name == "cuda-nvcc-impl"), None)
-        cuda = cuda_of_torch(lock.of("pip"), platform)
-        if not nvcc or cuda is None:
-            continue
-        if not cuda:
-            yield f"this torch's wheel for {platform} has no CUDA. Pin a torch that has, or name another index."
-        elif cuda.major != NumericVersion.parse(nvcc).major:
-            yield (
-                f"torch is built for CUDA {cuda} and nvcc is {nvcc}, so DeepSpeed's ops will not compile. "
-                f"Run: envkit add --conda cuda-version={cuda}"
-            )

@@ -74,7 +74,7 @@ def init(
             platforms=platforms,
             workspace=workspace,
         )
-        if readings[0].wishes.pins or prefix or python or settings.exclude_newer:
+        if readings[0].wishes.pins or readings[0].wishes.python or prefix or settings.exclude_newer:
             may_date = options.exclude_newer is None and not (prefix or stack)
             plan = _first_that_solves(planner, readings, _dormant_since(folder) if may_date else "")
         else:
@@ -84,6 +84,10 @@ def init(
         console.say(line)
     if reader := _stale_reader(folder, renamed):
         console.say(reader)
+    if (kept := renamed.get(folder / stacks.REQUIREMENTS)) and (names := files.including_requirements(folder)):
+        console.say(
+            f"warning: {stacks.REQUIREMENTS} is now the lock. In {', '.join(names)}, include {kept} in its place."
+        )
     if read_site().mpi.modules:
         console.say("To use this machine's own MPI in place of conda's, run: envkit lock --mpi site")
     say_result(console, plan.solved, PreviousLock(), folder)

@@ -1,11 +1,12 @@
 """`envkit lock`, `add` and `remove`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from envkit.build import lock as locking
-from envkit.build import spec_editing, torch_cuda
+from envkit.build import spec_editing
+from envkit.build.lock_warnings import lock_warnings
 from envkit.build.previous_lock import PreviousLock, ResolverName, Settings, is_day, read_previous_lock
 from envkit.build.site_mpi import CONDA_MPIS, MpiSource, with_mpi
 from envkit.build.solve.workspace import open_workspace
@@ -13,6 +14,7 @@ from envkit.build.spec import PLATFORMS, Spec, read_spec
 from envkit.build.staleness import staleness_report
 from envkit.commands.console import Console
 from envkit.errors import EnvkitError
+from envkit.locks import stacks
 from envkit.locks.changes import changes
 from envkit.locks.conda_spec import dependency_name
 from envkit.locks.model import Lock, Pin
@@ -126,7 +128,8 @@ def remove(console: Console, folder: Path, packages: Sequence[str], *, conda: bo
     solved = _lock(console, original.folder, edit, LockOptions())
     for pin in next(iter(solved.locks.values())).pins:
         if any(pin.key == PackageKey.of(pin.manager, text) for text in packages):
-            console.say(f"{pin.name} stays in the lock, because of {first_few(pin.via)}.")
+            needing = [name for name in pin.via if name != "envkit"] or ["pip"]
+            console.say(f"{pin.name} stays in the lock, because of {first_few(needing)}.")
 
 
 def _lock(
@@ -155,9 +158,15 @@ def _lock(
 
 
 def say_result(console: Console, solved: locking.Solved, previous: PreviousLock, output: Path) -> None:
-    for sentence in torch_cuda.mismatches(solved.locks):
+    for sentence in dict.fromkeys(lock_warnings(solved.locks)):
         console.say(f"warning: {sentence}")
-    for change in changes(previous.locks, solved.locks) if previous.locks else ():
+    # A project's own folder is recognised by the file that names it.
+    file = str(output / stacks.REQUIREMENTS)
+    locks = {
+        where: replace(one, pins=tuple(replace(pin, file=file) for pin in one.pins))
+        for where, one in solved.locks.items()
+    }
+    for change in changes(previous.locks, locks) if previous.locks else ():
         console.say(str(change))
     day = f", as of {solved.settings.exclude_newer}," if solved.settings.exclude_newer else ""
     for platform, one in solved.locks.items():

@@ -74,7 +74,11 @@ def _place(rank: Rank) -> Place:
 
 def _only_spins(rank: Rank) -> bool:
     process = rank.process
-    return process.cpu >= places.BUSY_CPU and process.bytes_moved < places.BUSY_BYTES and not rank.busy_child
+    return (
+        process.cpu >= places.BUSY_CPU
+        and process.bytes_moved < places.BUSY_BYTES
+        and not (process.is_active or rank.busy_child)
+    )
 
 
 def _who(ranks: Sequence[Rank]) -> str:
@@ -177,7 +181,9 @@ class _Run:
             return f"{ranks_text(self._missing)} not seen"
         if self._waiting:
             return "not stuck, but no collective finished meanwhile"
-        if not any(rank.process.waits_ended or rank.process.moves > 1 for rank in self._alive):
+        if not any(
+            rank.process.waits_ended or rank.process.is_active or rank.process.moves > 1 for rank in self._alive
+        ):
             return "not stuck, but each rank stayed in one long call"
         return None
 
@@ -239,7 +245,9 @@ class _Run:
                 return []
             how = f"The others wait {sum(map(waiting_share, waiting)) / len(waiting):.0%} of the time"
         running = f", running {slow[0].busy_child}" if slow[0].busy_child else ""
-        message = f"{_who(slow)} {_verb(slow, 'is', 'are')} working, mostly {_where(slow[0].process)}{running}. {how}."
+        message = (
+            f"{_who(slow)} {_verb(slow, 'is', 'are')} not stuck, and mostly {_where(slow[0].process)}{running}. {how}."
+        )
         return [
             self._finding(
                 rules.RANK_SLOW,

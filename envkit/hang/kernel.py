@@ -24,6 +24,7 @@ class Counters(NamedTuple):
     cpu_seconds: float = 0.0
     bytes_moved: int = 0
     # These are the main thread's.
+    reads: int = 0
     writes: int = 0
     sleeps: int = 0
     kernel_wait: str = ""
@@ -39,10 +40,17 @@ def read_counters(pid: int) -> Counters:
         # The times of the children that have ended are included.
         cpu_seconds=sum(map(int, fields[11:15])) / _TICKS_PER_SECOND,
         bytes_moved=_number("rchar", whole) + _number("wchar", whole),
+        reads=_number("syscr", main),
         writes=_number("syscw", main),
         sleeps=_number("voluntary_ctxt_switches", read_small(f"/proc/{pid}/status")),
         kernel_wait=read_small(f"/proc/{pid}/wchan").strip("0\n"),
     )
+
+
+def gloo_wakeups(pid: int) -> int:
+    """Return a number that grows whenever gloo starts or ends a collective. Between them, these threads sleep."""
+    threads = (read_small(f"/proc/{pid}/task/{name}/status") for name in list_folder(f"/proc/{pid}/task"))
+    return sum(_number("voluntary_ctxt_switches", status) for status in threads if "pt_gloo_runloop" in status[:30])
 
 
 def _number(name: str, text: str) -> int:

@@ -17,7 +17,9 @@ from envkit.files import list_folder, read_small, write_atomically
 from envkit.hang.model import NodeView
 
 FOLDER_VARIABLE = "ENVKIT_WATCH_DIR"
-_WATCHER, _DONE, _ROUND, _END = "watcher-", ".done", "round-", "end"
+DUMP_NAME = "flight_recorder_rank_"
+# These are hidden, so that `explain` does not take them for logs.
+_WATCHER, _DONE, _ROUND, _END = ".watcher-", ".done", ".round-", "end"
 
 
 def default_folder(name: str) -> Path:
@@ -79,6 +81,17 @@ class Meeting:
             with suppress(msgspec.DecodeError):
                 views.append(msgspec.json.decode(read_small(folder / name), type=NodeView))
         return views, silent, len(watchers)
+
+    def dump_path(self, rank: int) -> Path:
+        """Return the place for a dump of this round. It is deleted with the round, unless `keep_dumps` is called."""
+        return self._round(max(self._answered + 1, self._rounds())) / f"{DUMP_NAME}{rank}"
+
+    def keep_dumps(self) -> bool:
+        """Tell whether there are any."""
+        dumps = list(self._round(self._answered).glob(f"{DUMP_NAME}*[0-9]"))
+        for path in dumps:
+            path.replace(self.folder / path.name)
+        return bool(dumps)
 
     def end_job(self) -> None:
         (self._round(self._answered) / _END).touch()

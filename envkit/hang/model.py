@@ -38,6 +38,8 @@ class Process(msgspec.Struct, frozen=True, kw_only=True):
     moves: int = 0
     # The main thread was seen to leave a wait for other ranks. To enter one proves no progress.
     waits_ended: bool = False
+    # The main thread printed or wrote something, or was given a batch.
+    is_active: bool = False
     # The kernel function in which the main thread sleeps, and the file that it is opening, reading or writing.
     kernel_wait: str = ""
     file: str = ""

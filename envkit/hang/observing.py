@@ -24,6 +24,8 @@ _PAUSE_SECONDS = 0.2
 _THREADS = 4
 _MOST_STACKS = 12
 _FAILURES_BEFORE_GIVING_UP = 3
+# The start of one collective changes the count of wakeups once. Only a second change shows progress.
+_COUNTS_OF_PROGRESS = 3
 _BUSY_CHILD_SECONDS = 0.2
 
 
@@ -38,12 +40,15 @@ class _Sampler:
         self._stacks: Counter[tuple[Frame, ...]] = Counter()
         self._failures: list[str] = []
         self._previous: tuple[Stack, kernel.Counters] | None = None
-        self._moves, self._waits_ended = 0, False
+        self._moves, self._waits_ended, self._got_a_batch = 0, False, False
+        self._gloo_wakeups: set[int] = set()
 
     def sample(self) -> None:
         counters = kernel.read_counters(self._pid)
         self._states.add(counters.state)
         self._kernel_waits[counters.kernel_wait] += 1
+        if len(self._gloo_wakeups) < _COUNTS_OF_PROGRESS and counters.state not in ("", "Z"):
+            self._gloo_wakeups.add(kernel.gloo_wakeups(self._pid))
         if not self._stacks and len(self._failures) >= _FAILURES_BEFORE_GIVING_UP:
             return
         try:
@@ -60,6 +65,7 @@ class _Sampler:
     def _compare(self, earlier: Stack, before: kernel.Counters, stack: Stack, counters: kernel.Counters) -> None:
         self._moves += stack != earlier
         was, now = (places.place_in(one.frames, one.waiting_call, self.uses_gpu, False) for one in (earlier, stack))
+        self._got_a_batch |= was.doing is places.Doing.LOADER and counters.reads > before.reads
         is_blocked = "futex" in before.kernel_wait
         if was.is_waiting or (is_blocked and was.call.endswith("backward")):
             # Two samples may find the same line in two steps. But a wait on a futex ends only when what it waits for
@@ -78,7 +84,8 @@ class _Sampler:
             cpu=max(0.0, last.cpu_seconds - first.cpu_seconds) / max(time.monotonic() - self._started, 1.0),
             bytes_moved=max(0, last.bytes_moved - first.bytes_moved),
             moves=self._moves,
-            waits_ended=self._waits_ended,
+            waits_ended=self._waits_ended or len(self._gloo_wakeups) >= _COUNTS_OF_PROGRESS,
+            is_active=self._got_a_batch or last.writes > first.writes,
             kernel_wait=self._kernel_waits.most_common(1)[0][0],
             file=kernel.file_waited_on(self._pid),
         )

@@ -67,7 +67,7 @@ def place_in(frames: tuple[Frame, ...], waiting_call: str, uses_gpu: bool, is_id
     elif "/torch/nn/parallel/" in inner.file and _DDP_WAITS.fullmatch(name):
         doing, call = Doing.COLLECTIVE, "DistributedDataParallel"
     elif re.fullmatch(_WAITS_FOR_RANKS, waiting_call) and not re.search(r"/lib/python\d[^/]*/(?!site-)", inner.file):
-        doing, call = Doing.COLLECTIVE, waiting_call
+        doing, call = Doing.COLLECTIVE, "a collective's wait()" if waiting_call == "wait" else waiting_call
     elif uses_gpu and (waiting_call or is_backward):
         doing, call = Doing.GPU, waiting_call or "backward"
     elif is_backward and is_idle:
@@ -101,9 +101,11 @@ def is_stuck_waiting(rank: Rank) -> bool:
 
 
 def is_busy(process: Process) -> bool:
-    """Tell whether the process computes, moves data or runs through much code. A loop that polls does none of that."""
+    """Tell whether the process computes, writes, moves data or runs through much code. A loop that polls does not."""
     if process.is_stopped or process.has_ended:
         return False
+    if process.is_active:
+        return True
     return process.cpu >= BUSY_CPU or process.bytes_moved >= BUSY_BYTES or len(process.stacks) > _PLACES_OF_A_POLL
 
 

@@ -34,6 +34,8 @@ class Found:
 
     @property
     def local_size(self) -> int:
+        if re.fullmatch(r"localhost|127\.[\d.]+|::1", self.variables.get("MASTER_ADDR", "")):
+            return self.world_size
         names = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
         return next((int(text) for name in names if re.fullmatch(r"\d{1,7}", text := self.variables.get(name, ""))), 0)
 

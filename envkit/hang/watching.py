@@ -19,7 +19,7 @@ import psutil
 from envkit.errors import EnvkitError
 from envkit.hang import places
 from envkit.hang.judging import judge
-from envkit.hang.meeting import FOLDER_VARIABLE, Meeting, default_folder
+from envkit.hang.meeting import DUMP_NAME, FOLDER_VARIABLE, Meeting, default_folder
 from envkit.hang.model import NodeView
 from envkit.hang.observing import DEFAULT_SECONDS, observe, start_sampling
 from envkit.hang.processes import family_of
@@ -30,7 +30,6 @@ from envkit.report import render
 
 # As for timeout(1).
 ENDED_STATUS = 124
-DUMP_NAME = "flight_recorder_rank_"
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _SI_KERNEL = 0x80
 _LONGEST_PAUSE = 10.0
@@ -169,7 +168,7 @@ class _Watcher:
         if any(map(places.may_be_stuck, view.ranks)):
             for rank in view.ranks:
                 with suppress(OSError):
-                    ask(rank.process.pid, self._token, str(self._meeting.folder / f"{DUMP_NAME}{rank.number}"), 5)
+                    ask(rank.process.pid, self._token, str(self._meeting.dump_path(rank.number)), 5)
         self._meeting.answer(view)
         return view
 
@@ -183,11 +182,12 @@ class _Watcher:
         report = judge(views, source="this job", silent=nodes, is_whole=is_whole)
         said = [(finding.rule, finding.subject) for finding in report.findings]
         is_stuck = not report.ok
-        if said and said != self._reported:
-            self._options.say(f"envkit: ranks on {self._node} have stood still for {self._options.minutes:g} min.")
+        is_moving = all(check.status == "passed" for check in report.checks)
+        if said and said != self._reported and not is_moving:
+            self._options.say(f"envkit: a rank on {self._node} has made no progress for {self._options.minutes:g} min.")
             for line in render(report, "text").splitlines():
                 self._options.say(line)
-            if any(self._meeting.folder.glob(f"{DUMP_NAME}*")) and is_stuck:
+            if is_stuck and self._meeting.keep_dumps():
                 self._options.say(f"envkit: to read the flight recorder: envkit explain {self._meeting.folder}")
         self._reported = said
         if is_stuck and self._options.ends:

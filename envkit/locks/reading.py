@@ -61,7 +61,9 @@ _NO_CHOICE = Choice()
 logger = logging.getLogger(__name__)
 
 
-def read_lock(path: Path, subdir: str | None = None, *, python: str = "", choice: Choice = _NO_CHOICE) -> Lock:
+def read_lock(
+    path: Path, subdir: str | None = None, *, python: str = "", choice: Choice = _NO_CHOICE, is_spec: bool = False
+) -> Lock:
     """Read the file for the conda platform `subdir`, which is this machine's by default. "-" is standard input."""
     if is_pack(path):
         return read_pack(path).as_lock()
@@ -70,7 +72,9 @@ def read_lock(path: Path, subdir: str | None = None, *, python: str = "", choice
         raise InputError(name, f"has more than the limit of {MAX_LINES:,} lines")
     text = embedded_snapshot(text, name) or text
     platform = Platform.parse(subdir) if subdir else Platform.host()
-    source = LockFile(name=name, text=text, folder=path.parent, platform=platform, python=python, choice=choice)
+    source = LockFile(
+        name=name, text=text, folder=path.parent, platform=platform, python=python, choice=choice, is_spec=is_spec
+    )
     # A TOML file's strings may hold anything, such as a code fence or a command. So a valid one is not cleaned.
     listing = Listing(text, []) if _is_valid_toml(source) else extract_listing(text)
     if listing.text != text:

@@ -101,3 +101,11 @@ def test_a_venv_gives_its_own_packages_and_keeps_the_versions_of_the_rest(tmp_pa
     (project := tmp_path / "project").mkdir()
     assert init(project, "--prefix", venv)[1]["six"] == "1.15.0"
     assert (project / "requirements.in").read_text() == "python-dateutil==2.8.2\n"
+
+
+def test_an_export_from_another_channel_keeps_its_python_packages_and_lets_go_of_its_libraries(tmp_path):
+    pins = "libgcc-ng=11.2.0=h1234567_1, python=3.10.14=h955ad1f_1, zlib=1.2.13=h5eee18b_1, six=1.16.0=pyhd3eb1b0_1"
+    write(tmp_path / "environment.yml", f"channels: [defaults]\ndependencies: [{pins}]\n")
+    settings = write(tmp_path / "condarc", f"default_channels: [{tmp_path.as_uri()}/gone]\n")
+    locked = init(tmp_path, env={"CONDARC": settings})[1]
+    assert (locked["six"], locked["python"][:4]) == ("1.16.0", "3.10")

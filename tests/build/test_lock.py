@@ -124,6 +124,18 @@ def test_add_and_remove_leave_condas_side_alone_and_a_failure_changes_nothing(tm
     assert contents(tmp_path) == before
 
 
+def test_add_keeps_a_link_the_mode_and_the_line_endings_and_lists_only_real_changes(tmp_path):
+    project(work := tmp_path / "work", "mine")
+    write(work / "environment.in.yml", SMALL)
+    (shared := tmp_path / "shared.in").write_bytes(b"# Ours\r\n-e .\r\n")
+    shared.chmod(0o664)
+    (work / "requirements.in").symlink_to(shared)
+    lock(work)
+    assert envkit("add", "six==1.16.0", cwd=work).out.startswith("pip   six: absent -> 1.16.0\nLocked ")
+    assert envkit("remove", "mine", cwd=work).status == 0
+    assert (shared.read_bytes(), shared.stat().st_mode & 0o777) == (b"# Ours\r\nsix==1.16.0\r\n", 0o664)
+
+
 def test_flash_attn_is_added_without_installing_torch_and_is_built_last(tmp_path):
     assert envkit("lock", "--from", "cuda12", cwd=tmp_path).status == 0
     for name in ("flash-attn", "toolz"):
@@ -131,6 +143,7 @@ def test_flash_attn_is_added_without_installing_torch_and_is_built_last(tmp_path
         assert run.status == 0 and "installing torch" not in run.err, run.err
         assert [pin.name for pin in read_lock(tmp_path / "requirements-source.txt").pins] == ["flash-attn"]
     assert "envkit add --conda cuda-version=13.0" in envkit("add", "torch==2.14.1", cwd=tmp_path).out
+    assert "envkit add 'numpy<2'" in envkit("add", "torch==2.2.2", cwd=tmp_path).out
 
 
 def test_a_second_platform_is_kept_and_gets_its_own_pins(tmp_path):
@@ -175,6 +188,8 @@ def test_pip_tools_finds_a_wheel_that_only_pips_configuration_names(tmp_path, bi
     pins = read_lock(tmp_path / "requirements.txt").pins
     assert [pin.name for pin in pins if pin.hashes] == ["site-tool-not-on-pypi", "six", "toolz"]
     assert "# via site-tool-not-on-pypi" in (tmp_path / "requirements.txt").read_text()
+    assert envkit("add", "requests", cwd=tmp_path, env=env).status == 0
+    assert "-> 2.29.0" in envkit("add", "requests<2.30", cwd=tmp_path, env=env).out
     failed = envkit("add", "six<0", cwd=tmp_path, env=env)
     assert failed.status == 2 and "six<0" in failed.err
     prefix = big / "pip-tools"

@@ -35,6 +35,11 @@ def read(folder, texts):
         ({"pyproject.toml": DECLARED}, ["six"]),
         ({"pyproject.toml": PACKAGE + DECLARED}, ["-e ."]),
         ({"setup.cfg": "[options]\ninstall_requires =\n  six\n"}, ["six"]),
+        ({"requirements.txt": "six==1.16.0\npkg_resources==0.0.0\npywin32==306\n"}, ["six==1.16.0"]),
+        (
+            {"pyproject.toml": '[tool.poetry.dependencies]\ntomli = {version = "*", python = "<3.8"}\n'},
+            ["tomli ; (python_full_version < '3.8')"],
+        ),
         ({"setup.py": ""}, ["-e ."]),
         ({"setup.py": "open('requirements.txt')", "requirements.txt": "six\n-e .\n"}, ["six"]),
         ({"environment.yaml": "dependencies:\n- pip:\n  - -r requirements.txt\n", "requirements.txt": "six"}, ["six"]),

@@ -79,12 +79,13 @@ elif kind == "mismatch" and rank == 1:
 elif kind == "computing" and rank == 1:
     while not os.path.exists("go"):
         sum(range(10**6))
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4)) if kind in ("healthy", "slow") else None
+trains = kind in ("healthy", "slow", "sleepy")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4)) if trains else None
 while model:
     if kind == "slow" and rank == 1:
         time.sleep(3)  # slow
     model(torch.ones(4)).sum().backward()
-    time.sleep(0.02 if kind == "healthy" else 0)
+    time.sleep({"healthy": 0.02, "sleepy": 2}.get(kind, 0))
     stop = torch.tensor(float(os.path.exists("go")))
     dist.all_reduce(stop)
     if stop:

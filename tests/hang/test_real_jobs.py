@@ -50,12 +50,16 @@ def test_ranks_that_wait_for_each_other(cpu_stack, tmp_path, kind, rule, who):
         assert child.poll() is None
 
 
-@pytest.mark.parametrize(("kind", "status"), [("healthy", "passed"), ("slow", "passed"), ("computing", "skipped")])
+@pytest.mark.parametrize(
+    ("kind", "status"), [("healthy", "passed"), ("sleepy", "passed"), ("slow", "passed"), ("computing", "skipped")]
+)
 def test_a_job_that_works_is_not_called_hung(cpu_stack, tmp_path, kind, status):
     with running(torchrun(cpu_stack, kind), tmp_path) as child:
         run, found = hang(child, 5 if kind == "computing" else 30)
         assert (run.status, run.statuses["progress"]) == (0, status), run.out
-        assert [finding[:2] for finding in found] == ([] if kind == "healthy" else [("rank-slow", "rank 1")])
+        assert [finding[:2] for finding in found] == (
+            [] if kind in ("healthy", "sleepy") else [("rank-slow", "rank 1")]
+        )
         assert finishes(child, tmp_path)
 
 

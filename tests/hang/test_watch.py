@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -63,3 +64,15 @@ def test_explain_knows_that_the_watcher_ended_the_job(tmp_path):
     log = write(tmp_path / "job.out", "envkit: ending the job, because of --end-on-hang.\n" + ending)
     assert [rule for rule, _ in envkit_json("explain", log).problems] == ["ended-on-hang"]
     assert [rule for rule, _ in envkit_json("explain", write(log, ending)).problems] == ["job-cancelled"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("step", "status"), [("print(flush=True)", 0), ("pass", 1)])
+def test_a_program_that_sleeps_between_steps_is_not_stuck_if_it_prints(step, status):
+    code = f"import time\nwhile True: time.sleep(0.7); {step}"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.DEVNULL) as child:
+        try:
+            time.sleep(0.3)
+            assert envkit("hang", "--pid", child.pid, "--seconds=2").status == status
+        finally:
+            child.kill()

@@ -24,7 +24,7 @@ _PUBLIC_CHANNELS = {
     *("conda-forge", "defaults", "anaconda", "bioconda", "pytorch", "pytorch-nightly", "nvidia"),
     *("huggingface", "pyg", "xformers", "fastai", "dglteam"),
 }
-# An environment file with this many packages, all at fixed versions, was exported and lists every dependency.
+# An environment file with this many packages, all at fixed versions, was exported. So was one with every build.
 _EXPORT_SIZE = 20
 
 
@@ -74,7 +74,7 @@ def on_conda_forge(project: Project, solver: CondaSolver) -> Project:
     records: dict[str, list[RepoDataRecord]] = {pin.name: [] for pin in pins}
     for record in solver.records(list(records)):
         records[record.name.normalized].append(record)
-    is_export = len(pins) >= _EXPORT_SIZE and all(pin.spec for pin in pins)
+    is_export = all(pin.build for pin in pins) or (len(pins) >= _EXPORT_SIZE and all(pin.spec for pin in pins))
     needed = {name for found in records.values() for name in _dependencies(found)}
     kept, moved, loosened, left_out = [], [], [], []
     for pin in pins:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +27,9 @@ _OTHER_LOCKS = ("uv.lock", "poetry.lock", "pylock.toml", "Pipfile.lock", "pixi.l
 _REQUIREMENTS = re.compile(r"(.*[-_.])?requirements?([-_.].*)?\.txt", re.IGNORECASE)
 _ENVIRONMENT = re.compile(r"(environment|conda[-_]env)([-_.].*)?\.ya?ml|(env|conda)\.ya?ml", re.IGNORECASE)
 _NOT_FOR_TRAINING = re.compile(r"(?<![a-z])(dev|test|doc|lint|style|build|ci(?![a-z])|optional|original)", re.I)
+# What `pip freeze` lists on Ubuntu, Windows or macOS, and what cannot be installed from PyPI on Linux.
+_LEFTOVER = re.compile(r"pkg-resources|pywin32|pypiwin32|pywinpty|windows-curses|pyobjc(-.*)?")
+_UV_SETTINGS = ("constraint-dependencies", "override-dependencies", "sources", "index")
 _GIT_TIMEOUT = 30
 
 
@@ -65,7 +68,8 @@ def read_project(folder: Path, files: Sequence[Path], choice: Choice) -> Project
             raise EnvkitError(f"--{option} selects a part of a pyproject.toml or setup.cfg, and none was read")
     declared = [pin for path, lock in read.items() if path.name in _DECLARATIONS for pin in lock.pins]
     wishes = merge(list(read.values()))
-    pins, notes = list(wishes.pins), []
+    leftovers = [pin for pin in wishes.of("pip") if not pin.marker and _LEFTOVER.fullmatch(pin.key.name)]
+    pins, notes = [pin for pin in wishes.pins if pin not in leftovers], list(_notes_on(wishes, leftovers, files))
     is_listed = any(_is_folder(pin, folder) for pin in pins)
     if (folder / "setup.py").exists() or _builds_a_package(folder):
         if reader := reader_of_requirements(folder):
@@ -88,6 +92,29 @@ def read_project(folder: Path, files: Sequence[Path], choice: Choice) -> Project
         preferred=_locked_by_other_tools(folder, files),
         notes=tuple(notes),
     )
+
+
+def _notes_on(wishes: Lock, leftovers: Sequence[Pin], files: Sequence[Path]) -> Iterator[str]:
+    """Yield a sentence for each thing in the files that the spec will not have as it is written."""
+    if leftovers:
+        yield f"Left out, because they exist only on another system: {first_few([pin.name for pin in leftovers], 6)}."
+    for path in (path for path in files if path.suffix == ".txt"):
+        yield from (f"{path}: {caveat.message}" for caveat in _as_pip_reads(path).caveats)
+    if names := [pin.name for pin in wishes.of("pip") if "|" in pin.spec]:
+        yield f"pip cannot write alternatives with ||, so only the last is kept for {first_few(names, 6)}."
+    for path in (path for path in files if path.name == "pyproject.toml"):
+        if keys := [key for key in _UV_SETTINGS if key in read_pyproject(path).get("tool", {}).get("uv", {})]:
+            yield f"warning: not read from [tool.uv]: {', '.join(keys)}. Put what you need in {stacks.PIP_SPEC}."
+
+
+def including_requirements(folder: Path) -> list[str]:
+    """Return the files beside requirements.txt that include it."""
+    include = re.compile(r"^\s*(-r|--requirement|-c|--constraint)[ =]*(\./)?requirements\.txt\b", re.MULTILINE)
+    return [
+        name
+        for name in sorted(list_folder(folder))
+        if name.endswith(".txt") and include.search(read_small(folder / name))
+    ]
 
 
 def _read(path: Path, choice: Choice) -> Lock:
@@ -118,7 +145,7 @@ def _read_any(path: Path, choice: Choice) -> Lock:
     if path.name == "pyproject.toml" and not read_pyproject(path):
         return Lock()
     try:
-        return read_lock(path, choice=choice)
+        return read_lock(path, choice=choice, is_spec=path.name in _DECLARATIONS)
     except NoPackagesError as error:
         return Lock(python=error.python)
 

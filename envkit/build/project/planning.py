@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from envkit.build.lock import Solved, solve_spec
+from envkit.build.lock_warnings import known_needs
 from envkit.build.previous_lock import PreviousLock, Settings, read_previous_lock
 from envkit.build.project.drafting import Draft, stack_pins, toolchain
 from envkit.build.project.hardware import Hardware
@@ -19,7 +20,7 @@ from envkit.build.solve.pypi import PipConflictError
 from envkit.build.solve.workspace import Workspace
 from envkit.build.spec_editing import with_conda_package
 from envkit.build.torch_cuda import cuda_of_torch
-from envkit.checks.pasted.releases import needs_of, release_for, torch_for
+from envkit.checks.pasted.releases import release_for, torch_for
 from envkit.errors import EnvkitError
 from envkit.locks import stacks
 from envkit.locks.model import Lock, Pin
@@ -172,10 +173,9 @@ class Planner:
         # conda's Python packages bring their own NumPy, which the trial has not seen.
         has_conda_packages = any(pin.name not in ("python", "pip") for pin in self.project.wishes.of("conda"))
         needs = {
-            _requirement(need): f"{pin.name} {pin.version} needs this, and does not say so."
+            need: f"{pin.name} {pin.version} needs this, and does not say so."
             for pin in outcome.pins
-            for table in ("needs", "undeclared_needs")
-            for need in needs_of(pin.key.name, str(pin.version), table)
+            for need in known_needs(pin)
         }
 
         def solved_with(*more: Pin) -> Outcome:

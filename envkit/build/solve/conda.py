@@ -152,7 +152,7 @@ class CondaSolver:
             lines = str(error).removeprefix("Cannot solve the request because of: ").splitlines()
             day = f" as of {self.settings.exclude_newer}" if self.settings.exclude_newer else ""
             title = f"conda's packages cannot be solved for {self.platform}{day}:"
-            advice = f"Loosen or remove the packages that are named above, in {stacks.CONDA_SPEC}."
+            advice = "Loosen or remove the packages that are named above."
             raise CondaConflictError("\n  ".join([title, *lines[:_LONGEST_EXPLANATION], advice])) from None
         except Exception as error:  # rattler's errors share no base class.
             raise ChannelError(self._channels(), error) from None

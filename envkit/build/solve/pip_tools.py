@@ -21,6 +21,7 @@ from envkit.locks import stacks
 from envkit.locks.model import Pin
 from envkit.locks.pip_spec import expand_variables, is_project, local_path, pin_from_requirement, split_revision
 from envkit.packages.conda_settings import adopt_site_settings
+from envkit.packages.names import version_satisfies
 from envkit.packages.platforms import Platform
 from envkit.parallel import thread_map
 
@@ -38,6 +39,24 @@ class PipTools(Resolver):
             raise EnvkitError(
                 f"pip-tools locks only for the machine that it runs on. For {self.platform}, use --resolver uv"
             )
+        versions = {pin.key: pin.version or "" for pin in question.preferred}
+        moved = [
+            pin
+            for pin in question.requirements
+            if pin.key in versions and not version_satisfies("pip", versions[pin.key], pin.spec)
+        ]
+        new = [pin for pin in question.requirements if pin.name and pin.key not in versions]
+        if versions and (moved or new):
+            # pip-compile keeps an earlier pin at any price, even that of a release ten years old of what was asked for.
+            # So what was asked for gets the version that it would have without earlier pins, and those give way to it.
+            if not (outcome := self._compile(replace(question, preferred=()))).ok:
+                return outcome
+            asked = {pin.key for pin in (*moved, *new)}
+            chosen = [f"{pin.name}=={pin.version}" for pin in self.answer() if pin.key in asked and not pin.url]
+            question = replace(question, constraints=[*question.constraints, *chosen])
+        return self._compile(question)
+
+    def _compile(self, question: Question) -> process.Outcome:
         self.write_question(question)
         environment = question.build_environment
         python = environment and environment.python

@@ -58,7 +58,8 @@ class PipConflictError(EnvkitError):
         lines = [f"PyPI's packages cannot be solved{day}:", *explanation]
         if self.involved:
             labels = ", ".join(f"{item.name} {item.version}" for item in self.involved)
-            lines.append(f"conda provides {labels}. For another version: envkit add --conda NAME=VERSION")
+            command = f"envkit add --conda '{self.involved[0].conda_name}<VERSION'"
+            lines.append(f"conda provides {labels}. To have it provide another, give the range, as in: {command}")
         else:
             lines.append("Correct, loosen or remove the packages that are named above.")
         super().__init__("\n  ".join(lines))

@@ -151,15 +151,20 @@ class _Walk:
                 self.computed.append(setting)
             case UnreadableLine():
                 self.unreadable.append(dependency)
-            case Pin() if marker_holds(dependency.marker, self._source, self._extras):
+            case Pin() if self._keeps_marker(dependency) or marker_holds(dependency.marker, self._source, self._extras):
+                marker = dependency.marker if self._keeps_marker(dependency) else ""
                 if not dependency.url and pypi_name(dependency.name) == pypi_name(self._project.name):
                     # A project that requires itself, as in all = ["mine[a,b]"], means those extras.
                     yield from map(Extra, dependency.extras)
                 else:
                     line = dependency.line or self._lines.get(dependency.name)
                     self.pins.append(
-                        replace(dependency, marker="", file=dependency.file or self._source.name, line=line)
+                        replace(dependency, marker=marker, file=dependency.file or self._source.name, line=line)
                     )
+
+    def _keeps_marker(self, pin: Pin) -> bool:
+        """A project that is to be solved has no Python yet, so the resolver must judge the marker."""
+        return self._source.is_spec and "extra" not in pin.marker
 
     def _parsed(self, text: str) -> Pin | UnreadableLine:
         line = self._lines.get(text)
