@@ -14,7 +14,7 @@ from envkit.report import render
 from tests.hang.simulated import LOADING, collective, large_job, views
 from tests.support import succeed
 
-RANKS, ROUNDS = 4096, 5
+RANKS, ROUNDS = 4096, 3
 TRAIN = """
 import time, torch, torch.distributed as dist
 dist.init_process_group("gloo")

@@ -20,7 +20,6 @@ _MOST_GROUPS = 3
 _FRAMES_SHOWN = 4
 # A rank is slow if the others wait in this share of their samples, and it does in less than the rest.
 _MOSTLY = 0.7
-_FEWEST_SAMPLES = 8
 _NEXT_TIME = "envkit run --watch 10 -- COMMAND"
 
 
@@ -238,7 +237,7 @@ class _Run:
             slow = [rank for rank in self._working if not waiting_share(rank)] or self._working
             how = f"The others have waited for all of {self._long}"
         else:
-            sampled = [rank for rank in read if sum(stack.samples for stack in rank.process.stacks) >= _FEWEST_SAMPLES]
+            sampled = [rank for rank in read if places.sample_count(rank) >= places.FEWEST_SAMPLES]
             slow = [rank for rank in sampled if waiting_share(rank) < 1 - _MOSTLY]
             waiting = [rank for rank in sampled if waiting_share(rank) >= _MOSTLY]
             if not slow or len(slow) > len(waiting) or len(slow) + len(waiting) < _MOSTLY * len(self._alive):

@@ -194,4 +194,6 @@ def _is_decided(ranks: Sequence[Rank]) -> bool:
     """Tell whether more samples would change nothing."""
     if all(rank.process.has_ended for rank in ranks):
         return True
+    if any(0 < places.sample_count(rank) < places.FEWEST_SAMPLES for rank in ranks):
+        return False
     return all(places.is_working(rank) for rank in ranks) and any(rank.process.waits_ended for rank in ranks)

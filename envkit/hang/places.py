@@ -21,6 +21,8 @@ _WAITS_FOR_RANKS = "wait|[Bb]arrier|[Aa]llreduce|[Aa]llgatherv?|[Bb]cast|Recv"
 # NCCL's collectives return at once. The rank then waits at the next call that needs a result from the GPU.
 _WAITS_FOR_GPU = "item|cpu|tolist|numpy|synchronize|_cuda_synchronize"
 WAITING_CALL = re.compile(rf"\.({_WAITS_FOR_RANKS}|{_WAITS_FOR_GPU})\(")
+# With fewer samples than this, nothing is said of how a rank divides its time.
+FEWEST_SAMPLES = 10
 BUSY_CPU = 0.1
 BUSY_BYTES = 2**18
 # A loop that polls for something is seen in this many places at most.
@@ -87,11 +89,15 @@ def own_frame(frames: tuple[Frame, ...]) -> Frame:
     return next(own, None) or next(outside_torch, frames[0])
 
 
+def sample_count(rank: Rank) -> int:
+    return sum(stack.samples for stack in rank.process.stacks)
+
+
 def waiting_share(rank: Rank) -> float:
     """Return the share of the samples in which the rank waited for other ranks or for the GPU."""
     stacks = rank.process.stacks
     waiting = sum(stack.samples for stack in stacks if place_of(rank, stack).is_waiting)
-    return waiting / sum(stack.samples for stack in stacks) if stacks else 0.0
+    return waiting / sample_count(rank) if stacks else 0.0
 
 
 def is_stuck_waiting(rank: Rank) -> bool:

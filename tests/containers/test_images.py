@@ -101,8 +101,8 @@ def test_a_wrong_hash_fails_the_build(workshop, recipe, file):
 
 
 def test_apptainer_builds_what_init_wrote(workshop):
-    small_stack(workshop, "own")
-    status, output = workshop.build_apptainer("own", image := workshop.home / "own.sif")
+    small_stack(workshop, "from-init")
+    status, output = workshop.build_apptainer("from-init", image := workshop.home / "own.sif")
     assert status == 0, output[-6000:]
     assert workshop.as_user("apptainer", "build", "--sandbox", unpacked := workshop.home / "own", image)[0] == 0
     assert workshop.in_apptainer(unpacked, "python", "-Ic", "import six, mine") == (0, "first\n")
