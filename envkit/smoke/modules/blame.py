@@ -21,7 +21,7 @@ from envkit.rules.shared import (
 )
 from envkit.smoke.modules.attempts import Attempt, Frame, Raised
 from envkit.smoke.modules.installed import Installed
-from envkit.smoke.modules.removed_modules import ONLY_IN_PYTHON_2, REMOVED_FROM_PYTHON, REQUIREMENT_FOR_MODULE
+from envkit.smoke.modules.removed_modules import ONLY_IN_PYTHON_2, REMOVED_FROM_PYTHON, requirement_for
 from envkit.wording import first_few
 
 _RECENT_FILES = 3
@@ -258,7 +258,8 @@ class Blamer:
                 fix = (
                     Fix.say("if that module is new in the project, install it again") + self._reinstall(user)
                 ).otherwise(fix)
-        if (requirement := REQUIREMENT_FOR_MODULE.get(top)) and not (user and user.key.name == "setuptools"):
+        line = attempt.frames[-1].source if attempt.frames else ""
+        if (requirement := requirement_for(top, line)) and not (user and user.key.name == "setuptools"):
             explanation += f" It comes with {requirement}."
             fix = self._fixes.pip("install", requirement)
         names = (pypi_name(top),)

@@ -69,6 +69,11 @@ def test_a_module_that_nobody_declares_is_one_finding_with_what_to_install(env):
     assert run.findings[0]["fix"].endswith("pip install 'setuptools<81'")
 
 
+def test_the_release_that_is_advised_has_the_name_that_the_line_imports(env):
+    env.add("clip", "from pkg_resources import packaging")
+    assert env.imports().findings[0]["fix"].endswith("pip install 'setuptools<70'")
+
+
 def test_a_known_cause_gives_its_rule(env):
     env.add("native", "raise ImportError('/x/_c.so: undefined symbol: frobnicate')")
     assert env.imports().problems == [("symbol-undefined", "native")]
