@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import platform
+import ssl
 import subprocess
 import sys
 import sysconfig
@@ -101,6 +102,15 @@ def solve_and_install(prefix, cache, *specs):
     if not prefix.exists():
         succeed(sys.executable, "-c", _SOLVE_AND_INSTALL, prefix, channel_url("conda-forge"), cache, *specs)
     return prefix
+
+
+def create_with(tool, prefix, *specs):
+    """A real environment from conda-forge, made by the real conda or micromamba."""
+    options = ["-qy", "-p", prefix, "--override-channels", "-c", "conda-forge"]
+    if tool.name == "micromamba":
+        # By default, micromamba trusts only the certificates of its own environment.
+        options += ["-r", prefix.with_name("root"), "--ssl-verify", ssl.get_default_verify_paths().cafile]
+    succeed(tool, "create", *options, *specs)
 
 
 def compile_library(path, source, *options):

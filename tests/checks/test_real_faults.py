@@ -3,12 +3,11 @@
 import json
 import os
 import shlex
-import ssl
 import subprocess
 
 import pytest
 
-from tests.fakes import SITE, make_venv
+from tests.fakes import SITE, create_with, make_venv
 from tests.faults import FAULTS, Scene
 from tests.support import Run, clean_variables, envkit, envkit_command, envkit_json, succeed, write
 
@@ -107,10 +106,7 @@ def healthy_mpich_by_conda(folder, make_conda_env, conda_tools):
 
 
 def healthy_old_python_by_micromamba(folder, make_conda_env, conda_tools):
-    options = ["-qy", "-p", folder, "-r", folder.with_name("root"), "-c", "conda-forge"]
-    # By default, micromamba trusts only the certificates of its own environment.
-    options += ["--ssl-verify", ssl.get_default_verify_paths().cafile]
-    succeed(conda_tools / "micromamba", "create", *options, "python=3.7", "numpy", "pip")
+    create_with(conda_tools / "micromamba", folder, "python=3.7", "numpy", "pip")
     return folder
 
 

@@ -60,6 +60,9 @@ if kind == "save":
     save()
 if kind == "lock":
     from torch.utils.cpp_extension import load
+# This imports much, so it comes before the job says that it is ready to be sampled.
+trains = kind in ("healthy", "slow", "sleepy")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4)) if trains else None
 ready()
 if kind == "asleep" and rank == 1:
     until_go()
@@ -79,8 +82,6 @@ elif kind == "mismatch" and rank == 1:
 elif kind == "computing" and rank == 1:
     while not os.path.exists("go"):
         sum(range(10**6))
-trains = kind in ("healthy", "slow", "sleepy")
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4)) if trains else None
 while model:
     if kind == "slow" and rank == 1:
         time.sleep(3)  # slow

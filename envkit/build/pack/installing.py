@@ -17,7 +17,7 @@ from envkit.build.install.transaction import Transaction, transaction
 from envkit.build.pack.comparison import differing_members, other_releases
 from envkit.build.pack.contents import source_of_bytecode
 from envkit.build.pack.index import Frame, Member, members_of, read_index
-from envkit.build.pack.packing import is_damage
+from envkit.build.pack.packing import damage_among
 from envkit.build.pack.unpacking import refuse_lack_of_room, refuse_unfit_host, unpack
 from envkit.build.sync import CheckFailedError, Result, why_python_does_not_start
 from envkit.checks.facts import Facts
@@ -105,8 +105,9 @@ def _is_new(target: Target) -> bool:
 
 def _damage(target: Target, deep: bool) -> list[Finding]:
     """Return the damage that the packages' own records show."""
-    findings = gather(Facts(target, deep=deep), None, Fixes(target=target), Selection(only=("packages", "files")))[1]
-    return list(filter(is_damage, findings))
+    facts = Facts(target, deep=deep)
+    findings = gather(facts, None, Fixes(target=target), Selection(only=("packages", "files")))[1]
+    return damage_among(findings, facts.inventory)
 
 
 def _incoming(

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -15,12 +15,13 @@ from envkit.build.pack.index import Frame, Member, encode_index, members_of
 from envkit.build.pack.writing import write_frames
 from envkit.checks.facts import Facts
 from envkit.checks.fixes import Fixes
-from envkit.checks.runner import run_static
+from envkit.checks.packages.lock_comparison import overwritten
+from envkit.checks.runner import gather
 from envkit.checks.snapshots.taking import entries_of
 from envkit.environment.builds import search_binary
 from envkit.environment.elf import machine_of
 from envkit.environment.layers import path_files, venv_settings
-from envkit.environment.model import Package
+from envkit.environment.model import Inventory, Package
 from envkit.environment.target import Target
 from envkit.errors import EnvkitError, InputError
 from envkit.files import is_inside, read_small, refuse_device, replacing
@@ -34,7 +35,9 @@ from envkit.locks.writing import render_files
 from envkit.packages.platforms import Platform
 from envkit.packages.versions import NumericVersion
 from envkit.rules import Check, Family, Finding, Fix, Rank, Report, Rule
+from envkit.rules.folding import causes_first
 from envkit.rules.selection import Selection
+from envkit.rules.shared import PIP_OVERWROTE_CONDA
 from envkit.wording import counted, first_few, in_units
 
 NOT_IN_PACK = Rule(
@@ -60,9 +63,20 @@ class _Damaged(Exception):
         self.report = report
 
 
-def is_damage(finding: Finding) -> bool:
-    """Tell damaged records or files from other faults, such as a requirement that is not met."""
-    return finding.severity == "error" and finding.rank in (Rank.RECORDS, Rank.FILES)
+def damage_among(findings: Iterable[Finding], inventory: Inventory) -> list[Finding]:
+    """Tell damaged records or files from other faults, such as a requirement that is not met.
+
+    Where pip has replaced a package of conda's, only pip's files must be whole. So the findings must not be folded.
+    """
+    replaced = {overwrite.conda.key for overwrite in overwritten(inventory)}
+    return [
+        finding
+        for finding in findings
+        if finding.severity == "error"
+        and finding.rank in (Rank.RECORDS, Rank.FILES)
+        and not PIP_OVERWROTE_CONDA.raised(finding)
+        and not (finding.clues.damaged and replaced.issuperset(finding.clues.damaged))
+    ]
 
 
 def make_pack(target: Target, output: Path, progress: Callable[[str], None]) -> Report:
@@ -83,7 +97,7 @@ def make_pack(target: Target, output: Path, progress: Callable[[str], None]) -> 
             summary = _finish(facts, contents, frames, stream)
     except _Damaged as damaged:
         refusal = Check(name="pack", status="skipped", reason="the environment is damaged, so no pack was written")
-        return replace(damaged.report, command="pack", checks=(*damaged.report.checks, refusal))
+        return replace(damaged.report, checks=(*damaged.report.checks, refusal))
     sizes = f"{in_units(summary.unpacked_size)} in {in_units(output.stat().st_size)}"
     checks = (
         Check(name="files", status="passed", detail="no file differs from its package's record in a way that harms"),
@@ -91,7 +105,7 @@ def make_pack(target: Target, output: Path, progress: Callable[[str], None]) -> 
     )
     # A fault that is not damage travels with the pack, and does not keep it from being written.
     faults = (replace(found, severity="warning") if found.severity == "error" else found for found in checked.findings)
-    return replace(checked, command="pack", checks=checks, findings=(*faults, *_left_behind(facts, contents, summary)))
+    return replace(checked, checks=checks, findings=(*faults, *_left_behind(facts, contents, summary)))
 
 
 def _refuse_places(target: Target, output: Path) -> None:
@@ -105,8 +119,12 @@ def _refuse_places(target: Target, output: Path) -> None:
 
 
 def _check(facts: Facts) -> Report:
-    report = run_static(facts, None, Fixes.for_recorded_lock(facts.target), Selection(only=("packages", "files")))
-    if any(map(is_damage, report.findings)):
+    fixes = Fixes.for_recorded_lock(facts.target)
+    checks, findings = gather(facts, None, fixes, Selection(only=("packages", "files")))
+    damage = damage_among(findings, facts.inventory)
+    shown = tuple(causes_first(damage or findings))
+    report = Report(command="pack", target=str(facts.target.prefix), checks=tuple(checks), findings=shown)
+    if damage:
         raise _Damaged(report)
     return report
 

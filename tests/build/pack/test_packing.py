@@ -92,6 +92,21 @@ def test_a_layered_venv_says_what_it_takes_from_below(tmp_path):
     assert run.status == 2 and f"is a venv of {base.python}" in run.err
 
 
+@pytest.mark.parametrize("name", ["numpy", "wheel"], ids=["an error for doctor", "a warning for doctor"])
+def test_where_pip_has_replaced_a_package_of_condas_only_pips_files_must_be_whole(records, tmp_path, name):
+    records.conda(name, "1.0", provides=name)
+    shutil.rmtree(records.site / f"{name}-1.0.dist-info")
+    records.pip(name, "2.0", files={f"{name}/__init__.py": "", f"{name}/new.py": "pass\n"})
+    run = envkit_json("pack", "-p", records.prefix, "-o", tmp_path / "p")
+    assert (run.status, run.problems) == (0, [("pip-overwrote-conda", name)])
+    assert envkit("sync", tmp_path / "p", "-p", tmp_path / "copy").status == 0
+    assert "Nothing to do" in envkit("sync", tmp_path / "p", "-p", tmp_path / "copy").out
+
+    (records.site / name / "new.py").unlink()
+    run = envkit_json("pack", "-p", records.prefix, "-o", tmp_path / "p")
+    assert (run.status, run.problems) == (1, [("file-missing", name)])
+
+
 def test_a_binary_takes_a_prefix_as_long_as_condas_placeholder(records, tmp_path):
     old, placeholder = str(records.prefix), "/p" * 100
     files = {"lib/data.bin": "\0" + f"{old}/lib".ljust(len(placeholder) + 4, "\0") + "\0\0next"}

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.build.test_stacks import BARE_SHELL, verifies_and_compiles
+from tests.fakes import create_with
 from tests.support import envkit, envkit_command, envkit_json, succeed
 
 LONGER = "a/path/that/is/much/longer/than/that/of/the/original/and/too/long/for/the/first/line/of/a/script/env"
@@ -36,14 +37,14 @@ def test_the_cpu_stack_verifies_at_another_path(cpu_stack, folder):
 @pytest.mark.parametrize("tool", ["conda", "micromamba"])
 def test_an_environment_in_which_pip_has_replaced_a_package_of_condas(conda_tools, folder, tool):
     original = folder / "original"
-    packages = ["python=3.12", "pip", "six=1.17", "curl"]
-    succeed(conda_tools / tool, "create", "-qy", "-p", original, "--override-channels", "-c", "conda-forge", *packages)
+    create_with(conda_tools / tool, original, "python=3.12", "pip", "six=1.17", "curl")
     succeed(original / "bin/python", "-m", "pip", "install", "six==1.16.0", "tabulate")
     known = envkit_json("doctor", "--deep", "-p", original).problems
     assert envkit("pack", "-p", original, "-o", folder / "mixed").status == 0
     shutil.rmtree(original)
     install(folder / "mixed", folder / LONGER)
-    assert envkit_json("diff", "--deep", "-p", folder / LONGER).problems == known
+    assert envkit_json("doctor", "--deep", "-p", folder / LONGER).problems == known == [("pip-overwrote-conda", "six")]
+    assert envkit_json("diff", "--deep", "-p", folder / LONGER).problems == []
     assert succeed(folder / LONGER / "bin/curl-config", "--prefix") == f"{folder / LONGER}\n"
     assert str(folder / LONGER) in succeed(folder / LONGER / "bin/openssl", "version", "-d")
     assert "Usage" in succeed(folder / LONGER / "bin/tabulate", "--help")
