@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest
 LOCK_FOLDER := $(if $(filter cuda12,$(STACK)),.,$(if $(filter cuda13 cpu,$(STACK)),stacks/$(STACK),$(STACK)))
 
 .DEFAULT_GOAL := help
-.PHONY: help verify test-fast test test-stacks test-arm test-gpu test-containers test-cluster docker-image apptainer-image lint docs benchmark lock lock-dev clean
+.PHONY: help verify test-fast test test-jobs test-stacks test-arm test-gpu test-containers test-cluster docker-image apptainer-image lint docs benchmark lock lock-dev clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -26,11 +26,14 @@ verify: $(VENV)/ready ## Build a stack from its lock and verify it (STACK=cuda12
 	$(BIN)/envkit sync --stack $(STACK) --prefix $(PREFIX) --yes
 	$(BIN)/envkit verify --stack $(STACK) --prefix $(PREFIX)
 
-test-fast: $(VENV)/ready ## Run the tests that need no network and no real environment, in about a minute
+test-fast: $(VENV)/ready ## Run the tests that need no network and no real environment, in a minute or two
 	$(PYTEST) -m 'not slow' --numprocesses auto --maxprocesses 8 --dist worksteal
 
 test: $(VENV)/ready ## Run the tests that need no GPU, among them a real build of the cpu stack (WORKERS=2)
-	$(PYTEST) -m 'not (gpu or stacks or containers or cluster or arm)' --numprocesses $(WORKERS) --dist loadgroup
+	$(PYTEST) -m 'not (gpu or stacks or jobs or containers or cluster or arm)' --numprocesses $(WORKERS) --dist loadgroup
+
+test-jobs: $(VENV)/ready ## Make real torch jobs hang and fail, and test hang, run --watch and explain on them
+	$(PYTEST) -m jobs
 
 test-stacks: $(VENV)/ready ## Build every stack, also with conda and conda-lock, and compile the ops
 	$(PYTEST) -m stacks

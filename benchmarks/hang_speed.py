@@ -1,6 +1,5 @@
 """Judging 4,096 simulated ranks, and what `run --watch` costs a real job."""
 
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -14,20 +13,25 @@ from envkit.report import render
 from tests.hang.simulated import LOADING, collective, large_job, views
 from tests.support import succeed
 
-RANKS, ROUNDS = 4096, 3
+RANKS = 4096
+# A count of steps varies between runs by more than the watcher costs, so its two costs are measured directly.
 TRAIN = """
-import time, torch, torch.distributed as dist
+import time, timeit, psutil, torch, torch.distributed as dist
 dist.init_process_group("gloo")
+alone, _ = dist.new_subgroups(1)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4))))
-steps, until = 0, time.monotonic() + 30
-stop = torch.zeros(1)
+above_torchrun, stop = psutil.Process().parent().parent(), torch.zeros(1)
+before, until = sum(above_torchrun.cpu_times()[:4]), time.monotonic() + 60
 while not stop:
     model(torch.ones(512, 512)).sum().backward()
-    steps += 1
     stop.fill_(time.monotonic() > until)
     dist.all_reduce(stop)
 if dist.get_rank() == 0:
-    print("steps", steps)
+    share = (sum(above_torchrun.cpu_times()[:4]) - before) / 60
+    seconds = min(timeit.repeat(lambda: dist.all_reduce(stop, group=alone), number=1000, repeat=50)) / 1000
+    print("costs", share, seconds)
+dist.barrier()
+dist.destroy_process_group()
 """
 
 
@@ -48,16 +52,12 @@ def main():
 
         (folder / "train.py").write_text(TRAIN)
         job = ["--", "torchrun", "--standalone", "--nproc-per-node=2", "train.py"]
-        steps = {(): [], ("--watch", "10"): []}
-        for _ in range(ROUNDS):
-            for options, counts in steps.items():
-                output = succeed(*installed_envkit("run", "-p", stack("cpu"), *options, *job), cwd=folder)
-                counts.append(int(output.split("steps")[-1]))
-        plain, watched = map(statistics.median, steps.values())
-        spread = f"{min(steps[()])} to {max(steps[()])}"
+        commands = (installed_envkit("run", "-p", stack("cpu"), *watch, *job) for watch in ([], ["--watch", "10"]))
+        outputs = (succeed(*command, cwd=folder).split("costs")[-1].split() for command in commands)
+        (_, plain), (share, watched) = (map(float, output) for output in outputs)
         table(
-            ("Steps in 30 s", "Their range", "With `--watch 10`", "Ratio"),
-            (plain, spread, watched, f"{watched / plain:.3f}"),
+            ("The watcher's share of one core", "The smallest collective", "With `--watch 10`"),
+            (f"{share:.2%}", f"{plain * 1e6:.0f} microseconds", f"{watched * 1e6:.0f} microseconds"),
         )
 
 

@@ -9,7 +9,7 @@ import re
 from tests.support import ROOT
 
 # Each of these has a make target of its own.
-_HEAVY_MARKERS = ("gpu", "stacks", "cluster", "containers", "arm")
+_HEAVY_MARKERS = ("gpu", "stacks", "jobs", "cluster", "containers", "arm")
 # Every fixture that downloads a real environment depends on `big`.
 _HEAVY_FIXTURES = {"big", "slurm"}
 # The same, for reading a test's source, where a fixture's own dependencies are not visible.

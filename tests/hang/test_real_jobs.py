@@ -8,6 +8,8 @@ from tests.hang.jobs import PROGRAM, finishes, line_of, running, torchrun
 from tests.slurm import wait_until
 from tests.support import envkit_command, envkit_json, write
 
+pytestmark = pytest.mark.jobs
+
 
 @pytest.fixture
 def forbidding(tmp_path):

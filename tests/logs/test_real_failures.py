@@ -9,6 +9,8 @@ from envkit.api import explain
 from envkit.smoke.launch import free_port
 from tests.support import clean_variables, write
 
+pytestmark = pytest.mark.jobs
+
 GROUP = """import datetime, os, time, torch, torch.distributed as dist
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=float(os.environ.get("LIMIT", 60))))
 """
