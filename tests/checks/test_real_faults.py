@@ -100,7 +100,7 @@ def healthy_uv_venv(folder, make_conda_env, conda_tools):
 
 
 def healthy_mpich_by_conda(folder, make_conda_env, conda_tools):
-    succeed(conda_tools / "conda", "create", "-qy", "-p", folder, "-c", "conda-forge", "python=3.12", "mpich", "mpi4py")
+    create_with(conda_tools / "conda", folder, "python=3.12", "mpich", "mpi4py")
     succeed(folder / "bin/python", "-m", "pip", "install", "requests")
     return folder
 

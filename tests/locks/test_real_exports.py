@@ -6,6 +6,7 @@ import shutil
 import pytest
 from uv import find_uv_bin
 
+from tests.fakes import create_with
 from tests.support import envkit, envkit_json, succeed, write
 
 EXPORTS = [
@@ -21,7 +22,7 @@ EXPORTS = [
 @pytest.fixture(scope="module")
 def handmade(big, conda_tools):
     prefix = big / "handmade"
-    succeed(conda_tools / "conda", "create", "-qy", "-p", prefix, "-c", "conda-forge", "python=3.12", "mpich", "pyyaml")
+    create_with(conda_tools / "conda", prefix, "python=3.12", "mpich", "pyyaml")
     succeed(prefix / "bin/python", "-m", "pip", "install", "einops==0.8.0", "graphviz", "typing_extensions")
     yield prefix
     shutil.rmtree(prefix)

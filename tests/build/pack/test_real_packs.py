@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.build.test_stacks import verifies_and_compiles
+from tests.build.test_stacks import BARE_SHELL, verifies_and_compiles
 from tests.fakes import create_with
 from tests.support import envkit, envkit_command, envkit_json, succeed
 
@@ -20,6 +20,19 @@ def folder(big):
 
 def install(pack, prefix):
     succeed("unshare", "--map-root-user", "--net", *envkit_command("sync", pack, "-p", prefix))
+
+
+@pytest.mark.stacks
+def test_the_cpu_stack_verifies_at_another_path(cpu_stack, folder):
+    assert envkit_json("pack", "-p", cpu_stack, "-o", folder / "cpu").findings == []
+    hidden = cpu_stack.rename(cpu_stack.with_name("hidden"))
+    try:
+        install(folder / "cpu", folder / LONGER)
+        run = envkit_json("verify", "--deep", "--skip", "modules", "-p", folder / LONGER, env=BARE_SHELL)
+    finally:
+        hidden.rename(cpu_stack)
+    assert (run.status, run.findings) == (0, [])
+    assert {run.statuses[name] for name in ("files", "mpi.mpirun", "compile.torch")} == {"passed"}
 
 
 @pytest.mark.parametrize("tool", ["conda", "micromamba"])
