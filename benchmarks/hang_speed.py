@@ -52,9 +52,14 @@ def main():
 
         (folder / "train.py").write_text(TRAIN)
         job = ["--", "torchrun", "--standalone", "--nproc-per-node=2", "train.py"]
-        commands = (installed_envkit("run", "-p", stack("cpu"), *watch, *job) for watch in ([], ["--watch", "10"]))
-        outputs = (succeed(*command, cwd=folder).split("costs")[-1].split() for command in commands)
-        (_, plain), (share, watched) = (map(float, output) for output in outputs)
+
+        def costs(*options, env=None):
+            output = succeed(*installed_envkit("run", "-p", stack("cpu"), *options, *job), cwd=folder, env=env)
+            return map(float, output.split("costs")[-1].split())
+
+        # A recent torch has the flight recorder on by default, which would hide its cost.
+        _, plain = costs(env={"TORCH_FR_BUFFER_SIZE": "0"})
+        share, watched = costs("--watch", "10")
         table(
             ("The watcher's share of one core", "The smallest collective", "With `--watch 10`"),
             (f"{share:.2%}", f"{plain * 1e6:.0f} microseconds", f"{watched * 1e6:.0f} microseconds"),
