@@ -11,6 +11,7 @@ from envkit.checks.imports.shadowing import IMPORT_SHADOWED
 from envkit.environment.model import Package
 from envkit.logs.explaining import check_of, known_cause
 from envkit.packages.names import pypi_name
+from envkit.packages.removed_modules import ONLY_IN_PYTHON_2, REMOVED_FROM_PYTHON, requirement_for
 from envkit.rules import Fix, Rule
 from envkit.rules.shared import (
     API_VERSION_MISMATCH,
@@ -21,7 +22,6 @@ from envkit.rules.shared import (
 )
 from envkit.smoke.modules.attempts import Attempt, Frame, Raised
 from envkit.smoke.modules.installed import Installed
-from envkit.smoke.modules.removed_modules import ONLY_IN_PYTHON_2, REMOVED_FROM_PYTHON, requirement_for
 from envkit.wording import first_few
 
 _RECENT_FILES = 3

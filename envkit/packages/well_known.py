@@ -1,0 +1,32 @@
+"""The packages that training programs commonly import."""
+
+import re
+
+# The distributions whose module has another name.
+DISTRIBUTION_OF_MODULE = {
+    "absl": "absl-py",
+    "Bio": "biopython",
+    "bs4": "beautifulsoup4",
+    "cv2": "opencv-python",
+    "dateutil": "python-dateutil",
+    "dotenv": "python-dotenv",
+    "faiss": "faiss-cpu",
+    "fitz": "pymupdf",
+    "git": "GitPython",
+    "hydra": "hydra-core",
+    "open_clip": "open-clip-torch",
+    "PIL": "pillow",
+    "pkg_resources": "setuptools",
+    "pynvml": "nvidia-ml-py",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "yaml": "PyYAML",
+}
+WELL_KNOWN_MODULES = re.findall(
+    r"\w+",
+    """accelerate albumentations bitsandbytes datasets deepspeed diffusers einops evaluate flash_attn h5py imageio jax
+    keras librosa lightning loguru matplotlib networkx nltk numba numpy omegaconf openai optuna pandas peft psutil
+    pytorch_lightning ray requests safetensors scipy seaborn sentence_transformers sentencepiece tensorboard
+    tensorboardX tensorflow tiktoken timm tokenizers torch torch_geometric torchaudio torchmetrics torchvision tqdm
+    transformers triton trl vllm wandb xformers""",
+)
