@@ -16,7 +16,7 @@ from envkit.logs.lines import (
 )
 from envkit.logs.marks import is_date, stage_of
 from envkit.logs.model import Block, Fact, Frame, Log, LogFile, Mark, Naming, Place, Raised, Stage, TaskSpan, Weight
-from envkit.logs.runs import RestartFinder
+from envkit.logs.runs import OPENING_LINES, RestartFinder
 from envkit.logs.signatures import APPLICATION, Tier, table
 
 _TRACEBACK = "Traceback (most recent call"
@@ -47,8 +47,9 @@ _NOT_FATAL = re.compile(
     r"|falling back|\bignoring\b)"
 )
 _SOME_ERROR = re.compile(
-    r"\b(?:ERROR|FATAL|FAILED)\b(?![=/])|\[E\d* |\bE\d{4} |(?<!slurmstepd: )\b(?:[Ee]rror|[Ff]atal): +[^\d\s]"
+    r"\b(?:ERROR|FATAL|FAILED)\b(?![=/])|\[E\d* |\bE(?:\d{4}){1,2} |(?<!slurmstepd: )\b(?:[Ee]rror|[Ff]atal): +[^\d\s]"
     r"|\bAssertion\b.* failed|core dumped|^Aborted|^\W*Error \w+ing\b|\b[Aa]n error occurred"
+    r"|^\u274c "
 )
 # The stack of a C++ error or of a signal handler, and the rules that launchers draw.
 _NATIVE_TRACE = re.compile(r"frame #\d|\[[\w.-]+:\d+\] (?:\[ ?\d+\]|\*\*\*)|\d+ +0x|[-=*]{20}|Exception raised from")
@@ -85,6 +86,8 @@ class _Writer:
     block: Block | None = None
     # The next exception belongs to that block: "During handling of the above exception ...".
     is_chained: bool = False
+    # The next exception was raised `from` the one before it.
+    is_caused: bool = False
     continuation: int = 0
 
 
@@ -96,8 +99,7 @@ class BlockReader:
         self._file = log.files[name] = LogFile()
         self._writers: dict[Origin, _Writer] = {}
         self._order = self._ordinary = self._number = self._summary_until = 0
-        # A log's first lines are always parsed, to recognise a second run by them.
-        self._lines_wanted = 5
+        self._lines_wanted = OPENING_LINES
         self._restarts = RestartFinder(self._file)
         self._recent: deque[Line] = deque(maxlen=3)
         self._time: float | None = None
@@ -159,6 +161,7 @@ class BlockReader:
             self._start_traceback(writer, line, body)
         elif text.startswith(_CHAINED):
             writer.is_chained, writer.continuation = True, 0
+            writer.is_caused = "direct cause" in text
         elif kind := _exception_kind(writer, text, indent):
             if (single := without_repetition(text)) != text:
                 line, whole, kind = line._replace(text=single), single, _exception_kind(writer, single, indent)
@@ -280,7 +283,8 @@ class BlockReader:
         raised = Raised(kind=kind, line=line, frames=list(writer.frames))
         naming = self._match(line, whole, frames_text(raised)) or Naming(APPLICATION, line)
         if block and writer.is_chained:
-            if not block.chain or replaces(naming, block.naming):
+            only_passes_on = writer.is_caused or kind == "AssertionError"
+            if not block.chain or replaces(naming, block.naming, only_passes_on=only_passes_on):
                 block.naming = naming
             block.line, block.place = line._replace(origin=with_origin_in_text(line.origin, line.text)), self._place
             block.weight = writer.weight
@@ -298,7 +302,7 @@ class BlockReader:
         writer.is_chained, writer.after_frame = kind == "RayTaskError", writer.open_tracebacks > 0
         if writer.is_chained:
             writer.frames = []
-        writer.continuation = _CONTINUATION
+        writer.continuation, writer.is_caused = _CONTINUATION, False
         self._lines_wanted = max(min(self._lines_wanted, _LINES_AFTER * len(self._writers)), _CONTINUATION)
 
     def _read_message(self, writer: _Writer, line: Line, whole: str, time: float | None, indent: int) -> None:
@@ -360,7 +364,8 @@ class BlockReader:
 
 def _is_ignored(above: str) -> bool:
     """Tell whether the line above a traceback says that Python or the program ignored the exception."""
-    return above.startswith(("Exception ignored", "--- Logging error", "Error in atexit"))
+    # asyncio prints the last of these for a task whose exception nobody asked for.
+    return above.startswith(("Exception ignored", "--- Logging error", "Error in atexit", "future: <"))
 
 
 def _exception_kind(writer: _Writer, text: str, indent: int) -> str:

@@ -10,14 +10,17 @@ def frames_text(raised: Raised) -> str:
     return "\n".join(f"{frame.path} in {frame.function}\n{frame.source}" for frame in raised.frames)
 
 
-def replaces(later: Naming, earlier: Naming) -> bool:
+def replaces(later: Naming, earlier: Naming, *, only_passes_on: bool) -> bool:
     """Tell whether a later exception of a chain names the cause better than an earlier one.
 
     A specific fault stays the cause, whatever is raised while it is handled. Among ordinary exceptions the last counts,
-    because the program expected the earlier ones. The exception is a wrapper that says nothing itself.
+    because the program expected the earlier ones. The exception is a wrapper that says nothing itself. An exception
+    that no signature names is such a wrapper if it `only_passes_on` a named one.
     """
     if earlier.cause.tier is Tier.APPLICATION:
-        if later.cause.is_wrapper:
+        if later.cause.is_wrapper or (
+            only_passes_on and later.cause is APPLICATION and earlier.cause is not APPLICATION
+        ):
             return False
         return later.cause.tier is not Tier.SYMPTOM or earlier.cause is APPLICATION
     if later.cause.tier is Tier.APPLICATION:

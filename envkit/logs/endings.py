@@ -15,7 +15,8 @@ from typing import NamedTuple
 from envkit.logs.marks import announces_work, is_summary, may_be_summary, says_complete
 from envkit.logs.model import Log, LogFile, Mark, Stage, Weight
 
-_FRACTION = re.compile(r"(?<![\d./-])(\d{1,12}) ?(?:/ *| of )(\d{1,12})(?![\d/.])")
+# Before a time of day, 02/14 is a date.
+_FRACTION = re.compile(r"(?<![\d./-])(\d{1,12}) ?(?:/ *| of )(\d{1,12})(?![\d/.]| \d\d:\d\d:)")
 _EPOCH = re.compile(r"(?i)epoch\W{0,4}(\d{1,7})\b(?!\.\d)")
 # Advice that a library prints, such as Lightning's on "precision", is no summary.
 _ADVICE = re.compile(r"\b(?:you|your|please|should|will)\b")
@@ -71,7 +72,7 @@ def ending_of(file: LogFile, log: Log) -> Mark | None:
         if lines_after > min(_LINES_AFTER.get(mark.stage, _LINES_AFTER_SUCCESS), mark.place.ordinary + 3):
             continue
         turns = _turns_before(mark, marks[:index])
-        if turns and lines_after <= 1 and _has_closed_runs(mark, marks[:index]):
+        if turns and (_stops_early(mark) or (lines_after <= 1 and _has_closed_runs(mark, marks[:index]))):
             turns = 0
         is_in_loop = turns >= (_TURNS_OF_A_LOOP if mark.stage is Stage.COMPLETE else 1)
         if is_in_loop and lines_after > _LINES_AFTER_A_REPEATED_MARK and mark.stage is not Stage.SUCCESS:
@@ -95,10 +96,14 @@ def ending_of(file: LogFile, log: Log) -> Mark | None:
 
 def _since_last_break(steps: list[Mark], marks: list[Mark], file: LogFile) -> list[Mark]:
     """Return the steps of the last piece of work. A loop that crashed or stopped early is not around the later ones."""
-    breaks = [mark.place for mark in marks if mark.stage is Stage.COMPLETE and "early" in mark.line.text.lower()]
+    breaks = [mark.place for mark in marks if _stops_early(mark)]
     breaks += (block.place for block in file.blocks if block.weight is Weight.FATAL)
     last = max((place for place in breaks if steps and place < steps[-1].place), default=None)
     return [step for step in steps if last is None or step.place > last]
+
+
+def _stops_early(mark: Mark) -> bool:
+    return mark.stage is Stage.COMPLETE and "early" in mark.line.text.lower()
 
 
 def _is_closing(mark: Mark, loops: _Loops, steps: int, turns: int, lines_after: int) -> bool:
@@ -156,7 +161,9 @@ def _state_of_loops(steps: list[Mark], log: Log) -> _Loops:
         # A message on the line of a progress bar belongs to the step that the bar shows.
         steps = steps[:-1]
     if not steps or not (last := _count(steps[-1])):
-        return _Loops.COMPLETE if _is_last_epoch(steps, log) or _names_the_total(steps) else _Loops.UNKNOWN
+        has_no_time_left = bool(steps) and "eta: 0:00:00" in steps[-1].line.text[:400]
+        is_last = has_no_time_left or _is_last_epoch(steps, log) or _names_the_total(steps)
+        return _Loops.COMPLETE if is_last else _Loops.UNKNOWN
     if last.share < 1:
         return _Loops.UNFINISHED if last.share < _NEARLY_DONE else _Loops.NEARLY_COMPLETE
     counts = list(filter(None, map(_count, steps)))
@@ -180,7 +187,9 @@ def _names_the_total(steps: list[Mark]) -> bool:
     counts = list(filter(None, map(_count, steps)))
     if not counts or counts[-1].done != counts[-1].total or _has_restarted(counts):
         return False
-    return bool(re.search(rf"(?i)(step|iter\w*|epoch)\W{{0,4}}{counts[-1].total}\b", steps[-1].line.text[:400]))
+    # This line may count from 0, although the one with the total counts from 1.
+    numbers = f"({counts[-1].total}|{counts[-1].total - 1})"
+    return bool(re.search(rf"(?i)(step|iter\w*|epoch)\W{{0,4}}{numbers}\b", steps[-1].line.text[:400]))
 
 
 def _has_restarted(loop: Sequence[_Count]) -> bool:

@@ -35,7 +35,7 @@ _TIME_OF_DAY = re.compile(r"(\d\d):(\d\d):(\d\d(?:[.,]\d+)?)")
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 # What stands before a time of day that is a timestamp, and not a duration: a date, or the start of the line.
 _BEFORE_TIME = re.compile(
-    r"(?:\d{4}[-/](\d\d)[-/](\d\d)|(\d\d)[-/](\d\d)(?:[-/]\d{2,4})?|\b[IWEF](\d\d?)(\d\d)"
+    r"(?:\d{4}[-/](\d\d)[-/](\d\d)|(\d\d)[-/](\d\d)(?:[-/]\d{2,4})?|\b[IWEF](?:\d{4})?(\d\d?)(\d\d)"
     rf"|({'|'.join(_MONTHS)}) +(\d\d?))[T _-]$|^\[?$"
 )
 _DAY = 86_400

@@ -12,7 +12,9 @@ _STEP = re.compile(
     r"|^\W+\d+ ?/ ?\d+\W+$"
 )
 # The best epoch so far, or a limit on the epochs, says nothing about the present one.
-_OTHER_STEP = re.compile(r"(?:best[\w ]{0,20}?|(?:max|warmup|start)_)(?:step|epoch|iter(?:ation)?)s?\W{0,4}\d+")
+_OTHER_STEP = re.compile(
+    r"(?:best[\w ]{0,20}?|(?:max|warmup|start)_)(?:step|epoch|iter(?:ation)?)s?\W{0,4}\d+|epochs': \d+"
+)
 _METRIC = re.compile(r"(?:\b|_)(?:loss|lr|ppl|acc(?:uracy)?|reward)\W{1,4}\d")
 # A metric belongs to a step if a counter with its total comes before any other number, whatever the step is called.
 _COUNTER_AT_START = re.compile(r"(?!.*(?:correct|acc\w*|score)\W*\d+ ?/)\D{0,60}\d+ ?/ ?\d+(?![\d/.])")
@@ -27,6 +29,7 @@ _PREPARATION = re.compile(
 _BAD_NEWS = re.compile(r"fail|error|\bnot\b|unsuccess|abort|(?:status|code)\W{1,3}[1-9]")
 _SUCCESS = re.compile(
     r"exits successfully|\bstate\W{1,12}completed|^successfully completed\.$|worker group successfully finished"
+    r"|\bsubmitit .*job completed successfully"
     r"|\b(?:exit|return)[ _]?(?:code|status)\W{1,12}0\b(?!:[1-9])|with (?:status|code)\W{1,3}0\b"
 )
 _OVER = r"(?:complete|finish|done\b|succeeded|ended\b)"
@@ -41,8 +44,9 @@ _WORK = (
 _COMPLETE = re.compile(
     rf"\b{_WORK}\W{{1,2}}(?:is |has |was |process |run |successfully )*{_OVER}|\b(?:finished|completed|done|end of)"
     rf" (?:with |the |all )?{_WORK}\b|train_runtime|`trainer.fit` stopped|\ball (?:\w+ ){{0,2}}{_OVER}"
-    r"|\d epochs completed|early.?stop(?!.*(?:counter|patience\W+\d))\w*(?:\W*$| (?:at|trigger|after))"
-    r"|(?:训练|测试|评估)(?:完成|结束)|^\*{5} \w+ metrics \*{5}|\bextraction complete"
+    r"|\d epochs completed"
+    r"|early.?stop(?!.*(?:counter|patience\W+\d))\w*(?:\W*$|\W+(?:at|trigger|after|no impr))"
+    r"|(?:训练|测试|评估)(?:完成|结束)|^\*{5} \w+ metrics \*{5}|\b(?:extraction|optimi[sz]ation) complete"
 )
 _EXIT = re.compile(
     rf"\b(?:job|script|run|task|program)\b.{{0,40}}\b(?:{_OVER}|ends\b)|\b{_OVER}\w*\W{{1,3}}(?:at|on|job)\b"
@@ -50,7 +54,8 @@ _EXIT = re.compile(
     r"|^wandb: (?:find logs at|synced |run summary|you can sync|waiting for w&b process to finish)"
     r"|^wandb: .*view run .* at:"
     r"|destroy_process_group\(\) was not called|process group has not been destroyed|destroy complete"
-    r"|^real\s+\d+m|\d+maxresident|job (?:statistics|wall-clock|epilog)|resources? us(?:age|ed)|epilog"
+    r"|^real\s+\d+m|\d+maxresident|job[ _](?:statistics|wall-clock|epilog)|resources? us(?:age|ed)|epilog"
+    r"|^\W*(?:\w+ ){0,2}exiting\W*$"
     # slurmstepd complains of these while it cleans up after the job script has ended.
     r"|to init root cgroup|error unlocking cgroup"
 )
@@ -61,9 +66,15 @@ _SUMMARY = re.compile(
     r"|(?:\b|_)(?:acc|accura\w+|f1|m?iou|dice|dsc|m?ap(?=[\d@:])|psnr|ssim|r?mse|mae|fid|[wc]er|perplexity|ppl|ndcg|bleu"
     r"|rouge\w*|au(?:ro)?c|precision|recall|scores?|throughput)(?![a-z]).*\d"
     r"|(?:\b|_)(?:final|average|avg|mean|best|test|overall)(?:\b|_).*\d\.\d|\b(?:final|test|evaluation) results?\b"
+    r"|^\W*(?:pass|passed|all tests passed)\b|\b0 failed\W*$|\d passed.* in \d"
+    # A row of a table of results: a name, and columns with at least two decimal numbers.
+    r"|^[| ]*[a-z][^ |]*(?: [^ |]+){0,2}(?:[ |]{2,}[^ |]+){0,3}?(?:[ |]{2,}-?\d+\.\d+%?){2}(?![\w.])"
+    r"|^\|(?: +\d+\.\d+ +\|){2,}$"
 )
 # These words also occur while a job is starting, so they close a log only after training.
-_WEAK_SUMMARY = re.compile(r"\b(?:total|overall|average|avg|mean|final|best|test(?:ing)?|results?|summary)(?:\b|_)")
+_WEAK_SUMMARY = re.compile(
+    r"\b(?:total|overall|average|avg|mean|final|best|test(?:ing)?|results?|summary)(?:\b|_)|^\}$"
+)
 _START = re.compile(
     r"(?:^\W*|[-:|\]] )(?:start(?:ing)?(?![ _]?(?:time|date))|running|launching|loading(?! best)|begin(?:ning)?)\b"
     r"|\] cmd = |setting ds_accelerator|namespace\(|tracking run with wandb"
@@ -87,7 +98,7 @@ def stage_of(text: str) -> tuple[Stage | None, bool]:
         # The Trainer's scores name the epoch, although they may come after the training.
         return Stage.SUMMARY, False
     is_step = _STEP.search(text) and _STEP.search(_OTHER_STEP.sub("", text))
-    if says_complete(text) and (not is_step or "train_runtime" in text):
+    if says_complete(text) and (not is_step or "train_runtime" in text or "best" in text):
         return Stage.COMPLETE, False
     if is_step:
         return Stage.STEP, False

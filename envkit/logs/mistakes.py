@@ -39,6 +39,9 @@ _BY_CLASS = {
 _BY_TOPIC = {
     r"(?P<what>[\w.]*_\w+|[`'\"][\w.]+[`'\"]) (?:\w+ ){0,3}?(?:should|must|has to|needs to) be (?P<wanted>[^,;]{1,80}?)"
     r"(?:[,;.](?: |$)| but |$)": "change the option or the code that gives <what>, so that it is <wanted>",
+    r"^[Ee]xpected (?P<wanted>[^,;]{1,80}?),? (?:but )?(?:got|found|received):? (?P<given>[^;]{1,60}?)\.?$": (
+        "the call needs <wanted>, and gets <given>: change the argument, or the option that sets it"
+    ),
     r"(?i)(?:implemented|supported|available|requires?)\b.{0,30}\b(?P<what>CUDA|cuDNN|NCCL|torch|Python)\b"
     r"\D{0,20}(?P<version>\d+\.\d+)": "use <what> <version> or later, or turn off the feature that needs it",
     r"(?P<who>[\w.]+) does(?: not|n't) support (?P<what>[^.,;]{1,60})": (
@@ -49,7 +52,7 @@ _BY_TOPIC = {
     ),
     r"(?i)\bdtype|scalar ?type|data type": "a value has the wrong dtype: cast it to the one that the error expects",
     r"(?i)(?:same|different|on|expected) devices?\b": "move the value to the device that the error expects, with .to()",
-    r"(?i)shapes?\b|\bsizes?\b|\bn?dim(?:s|ensions?|ensional)?\b|\b\dD\b|rearrange": (
+    r"(?i)shapes?\b|\bsizes?\b|\bn?dim(?:s|ensions?|ensional)?\b|\b\dD\b|rearrange|square matri": (
         "an input has the wrong shape: print the shapes on this line, and reshape it to the one that the error expects"
     ),
     r"(?:requires?|needs?|must (?:provide|specify|pass)) (?P<what>(?:an?|the) .{1,60}?)(?:[.,;](?: |$)|$)": (

@@ -10,6 +10,8 @@ from envkit.logs.mistakes import general_fix, specific_fix
 from envkit.logs.model import Block, Frame, Log, Raised
 from envkit.logs.signatures import APPLICATION, table
 from envkit.logs.tracebacks import innermost, own_frame, package_of, position, python_of
+from envkit.packages.removed_modules import requirement_for
+from envkit.packages.well_known import DISTRIBUTION_OF_MODULE, WELL_KNOWN_MODULES
 from envkit.rules import Family, Fix, Rule
 from envkit.rules.shared import API_VERSION_MISMATCH, IMPORT_FAILED, MODULE_NOT_FOUND
 
@@ -21,34 +23,6 @@ RANK_CRASHED = Rule(
     remedy="Fix the code or the data at the line that the finding names.",
 )
 
-# The distributions whose module has another name.
-_DISTRIBUTIONS = {
-    "absl": "absl-py",
-    "Bio": "biopython",
-    "bs4": "beautifulsoup4",
-    "cv2": "opencv-python",
-    "dateutil": "python-dateutil",
-    "dotenv": "python-dotenv",
-    "faiss": "faiss-cpu",
-    "fitz": "pymupdf",
-    "git": "GitPython",
-    "hydra": "hydra-core",
-    "open_clip": "open-clip-torch",
-    "PIL": "pillow",
-    "pkg_resources": "setuptools<81",
-    "pynvml": "nvidia-ml-py",
-    "skimage": "scikit-image",
-    "sklearn": "scikit-learn",
-    "yaml": "PyYAML",
-}
-_WELL_KNOWN = re.findall(
-    r"\w+",
-    """accelerate albumentations bitsandbytes datasets deepspeed diffusers einops evaluate flash_attn h5py imageio jax
-    keras librosa lightning loguru matplotlib networkx nltk numba numpy omegaconf openai optuna pandas peft psutil
-    pytorch_lightning ray requests safetensors scipy seaborn sentence_transformers sentencepiece tensorboard
-    tensorboardX tensorflow tiktoken timm tokenizers torch torch_geometric torchaudio torchmetrics torchvision tqdm
-    transformers triton trl vllm wandb xformers""",
-)
 _LAUNCHERS = {"torchrun": "torch", "deepspeed": "deepspeed", "accelerate": "accelerate"}
 # Names that projects give to their own folders. PyPI has unrelated packages with most of them.
 _PROJECT_MODULE = re.compile(
@@ -117,7 +91,7 @@ def _crash(block: Block, diagnosis: str = "", advice: Fix | None = None) -> Expl
 
 
 def _distribution(module: str) -> str:
-    return _DISTRIBUTIONS.get(module, module.replace("_", "-"))
+    return DISTRIBUTION_OF_MODULE.get(module, module.replace("_", "-"))
 
 
 def _user_of(frame: Frame | None) -> str:
@@ -148,13 +122,14 @@ def _missing_module(block: Block, values: dict[str, str]) -> Explanation:
         # Python names the first part of an import that it cannot find. So the parent is installed.
         return _wrong_version(top, f"the module {module}", frame)
     message = f"{module} is not installed in {python}. It is imported by {_user_of(frame)}."
-    install = Fix.run("python", "-m", "pip", "install", _distribution(top), intro="in the job's environment")
-    if not (top in _DISTRIBUTIONS or top in _WELL_KNOWN or (frame and package_of(frame.path))):
+    requirement = requirement_for(top, frame.source if frame else "") or _distribution(top)
+    install = Fix.run("python", "-m", "pip", "install", requirement, intro="in the job's environment")
+    if not (top in DISTRIBUTION_OF_MODULE or top in WELL_KNOWN_MODULES or (frame and package_of(frame.path))):
         # Anyone can publish a package under the name of a project's own module, so do not just say to install it.
         own = Fix.say(f"if {top} is part of your project or of a repository that it uses, add its folder to PYTHONPATH")
         install = own.otherwise(Fix.say("if it is a published package, install it in the job's environment"))
     fix = install.otherwise(activate)
-    return Explanation(MODULE_NOT_FOUND, message, fix, need=Need(NeedKind.MODULE, top, _distribution(top)))
+    return Explanation(MODULE_NOT_FOUND, message, fix, need=Need(NeedKind.MODULE, top, requirement))
 
 
 def _wrong_version(module: str, lacking: str, frame: Frame | None) -> Explanation:
@@ -225,7 +200,9 @@ def _missing_file(block: Block, values: dict[str, str]) -> Explanation | None:
         fix = Fix.say("if the job writes this file, create its folder first; otherwise correct the path")
     else:
         fix = Fix.say("correct the path, or put the file there, on a file system that the job's nodes mount")
-    if path and not path.startswith("/"):
+    if unexpanded := re.search(r"^~|\$\{?[A-Za-z_]\w*\}?", path):
+        fix = Fix.say(f"Python does not expand {unexpanded[0]}: use os.path.expandvars or expanduser, or the full path")
+    elif path and not path.startswith("/"):
         fix += Fix.say("the path is relative, so check which folder the job starts in")
     return Explanation(table().causes["file-not-found"].rule or RANK_CRASHED, message, fix)
 
@@ -236,6 +213,9 @@ def _missing_program(block: Block, values: dict[str, str]) -> Explanation | None
     )
     program = values.get("program") or (quoted(shell[1]) if shell else "a command")
     rule = table().causes["program-not-found"].rule or RANK_CRASHED
+    if " " in program and values.get("program"):
+        fix = Fix.say("remove the quotes, or give the text to bash -c")
+        return Explanation(rule, "Several words are quoted as one, and taken for the name of a program.", fix)
     if "/" in program or program.endswith((".py", ".sh")):
         fix = Fix.say("correct the path, or change to its folder in the job script before the command")
         return Explanation(rule, f"The job starts {program}, which does not exist.", fix)

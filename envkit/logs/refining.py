@@ -1,8 +1,9 @@
 """Gives a block a more exact cause, where its frames or the rest of the log show one that no single line can."""
 
+import itertools
 import re
 
-from envkit.logs.model import Block, Log, Naming
+from envkit.logs.model import Block, Frame, Log, Naming
 from envkit.logs.signatures import APPLICATION, Tier, table
 from envkit.logs.tracebacks import package_of
 from envkit.rules.shared import (
@@ -42,11 +43,12 @@ def _better_cause(block: Block, log: Log) -> str | None:
         paths = "\n".join([*(frame.path for frame in block.frames), text])
         if _USER_SITE.search(paths) and _OTHER_SITE.search(paths):
             return "user-site-leak"
-    if block.cause is APPLICATION and any(f.function == "<module>" and _is_imported(f.path) for f in block.frames[1:]):
+    if block.cause is APPLICATION and any(_is_imported(*pair) for pair in itertools.pairwise(block.frames)):
         return "import-failed"
     return None
 
 
-def _is_imported(path: str) -> bool:
-    """Tell whether a module belongs to an installed package, and is not one that `python -m` runs as a program."""
-    return bool(package_of(path)) and not re.search(r"(?:__main__|launch\w*|run|cli|train\w*|main)\.py$", path)
+def _is_imported(caller: Frame, frame: Frame) -> bool:
+    """Tell whether a frame is the top level of an installed module, and not one that `python -m` runs as a program."""
+    is_program = "runpy" in caller.path or re.search(r"(?:__main__|launch\w*|run|cli|train\w*|main)\.py$", frame.path)
+    return frame.function == "<module>" and bool(package_of(frame.path)) and not is_program

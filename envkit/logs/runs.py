@@ -1,6 +1,7 @@
 """Tells apart the runs in a log that was appended to, as nohup.out is. Only the last run shows how the job ended."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from envkit.logs.model import Block, LogFile, Place, Weight
@@ -8,32 +9,44 @@ from envkit.logs.signatures import Tier
 
 _DIGITS = re.compile(r"\d+")
 _JOB = re.compile(r"\*\*\* JOB (\S+) ON")
-# A shorter first line, such as a row of dashes, also occurs in the middle of a run.
+# A log's first lines are always parsed, to recognise a second run by them: by the very first, or by several others.
+OPENING_LINES, _RECURRING_LINES = 20, 3
+# A shorter line, such as a row of dashes, also occurs in the middle of a run.
 _SHORTEST_OPENING = 15
 # After a job was stopped, this many lines of progress that no buffer can have held back show that it was started again.
 _STEPS_OF_A_NEW_RUN = 20
+# A process that is being stopped raises all sorts of exceptions, but not these.
+_NEVER_FROM_A_STOP = ("module-not-found", "program-syntax", "name-not-found")
 
 
 class RestartFinder:
-    """Finds where a log's first line comes again, after a process has died."""
+    """Finds where a log's first lines come again, after a process has died or was stopped."""
 
     def __init__(self, file: LogFile) -> None:
         self._file = file
-        self._opening: str | None = None
+        self._first = ""
+        # The other lines at the log's start. Those that repeat before any death are a loop's, or other ranks'.
+        self._opening: Counter[str] = Counter()
+        self._recurred: set[str] = set()
         self._blocks_seen = 0
-        self._has_death = False
+        self._has_death = self._had_death = False
 
     def see(self, text: str, place: Place) -> None:
         """Take note of a line that is no part of a traceback."""
-        if self._opening is None:
-            is_opening = place.order == 1 and sum(map(str.isalpha, text)) >= _SHORTEST_OPENING
-            self._opening = _shape(text) if is_opening else ""
-            return
         new, self._blocks_seen = self._file.blocks[self._blocks_seen :], len(self._file.blocks)
-        self._has_death |= any(block.weight is Weight.FATAL for block in new)
-        if self._has_death and self._opening and _shape(text) == self._opening:
-            self._file.restarts.append(place)
-            self._has_death = False
+        self._has_death |= any(block.weight is Weight.FATAL or block.tier is Tier.STOPPED for block in new)
+        self._had_death |= self._has_death
+        shape = _shape(text)
+        if not self._had_death:
+            is_opening = place.order <= OPENING_LINES and sum(map(str.isalpha, shape)) >= _SHORTEST_OPENING
+            if is_opening or shape in self._opening:
+                self._opening[shape] += 1
+            self._first = shape if is_opening and place.order == 1 else self._first
+        elif self._has_death and (shape == self._first or self._opening[shape] == 1):
+            self._recurred.add(shape)
+            if shape == self._first or len(self._recurred) == _RECURRING_LINES:
+                self._file.restarts.append(place)
+                self._has_death, self._recurred = False, set()
 
 
 def _shape(text: str) -> str:
@@ -69,12 +82,14 @@ def _after_edits(failures: list[Block]) -> Iterator[Place]:
 
 
 def _after_stops(failures: list[Block], file: LogFile) -> Iterator[Place]:
-    """Yield the place of the last Ctrl-C or cancellation after which the job trained again, and then failed."""
+    """Yield the place of the last Ctrl-C or cancellation after which the job ran again, and then failed."""
     last_death = next((block for block in reversed(failures) if block.frames and block.tier <= Tier.SIGNAL), None)
     stops = [
         block for block in failures if block.tier is Tier.STOPPED and last_death and block.place < last_death.place
     ]
-    if last_death and stops:
+    if last_death and stops and last_death.cause.name in _NEVER_FROM_A_STOP:
+        yield stops[-1].place
+    elif last_death and stops:
         between = (mark for mark in file.progress if stops[-1].place < mark.place < last_death.place)
         if sum(mark.is_bar or mark.time is not None for mark in between) >= _STEPS_OF_A_NEW_RUN:
             yield stops[-1].place

@@ -18,6 +18,7 @@ _STEPS_OF_A_NEW_RUN = 20
 _LINES_OF_CARRYING_ON = 30
 _LINES_AFTER_A_MINOR_ERROR = 2
 _TIMES_OF_A_HABIT = 3
+_COPIES_OF_A_LOOP = 100
 _DIGITS = re.compile(r"\d+")
 
 
@@ -37,22 +38,29 @@ def failures_of(log: Log) -> list[Block]:
 def _not_survived(errors: list[Block], judge: "_Judge") -> list[Block]:
     """Return the failures. A message that the job has survived several times did not end it the last time either."""
     survived: Counter[str] = Counter()
+    # An unnamed error that comes very often before the job's ending is that of a loop which has gone on.
+    copies = Counter(_shape(block) for block in errors if block.cause.name == "error-line" and not block.chain)
     failures = []
     for block in errors:
         is_message = block.weight is Weight.ERROR and not block.chain and block.tier >= Tier.APPLICATION
-        shape = _DIGITS.sub("", block.line.text[:200]) if is_message else ""
-        if (shape and survived[shape] >= _TIMES_OF_A_HABIT) or judge.survived(block):
+        shape = _shape(block) if is_message else ""
+        is_habit = survived[shape] >= _TIMES_OF_A_HABIT or (copies[shape] >= _COPIES_OF_A_LOOP and judge.has_ending)
+        if (shape and is_habit) or judge.survived(block):
             survived[shape] += 1
         else:
             failures.append(block)
     return failures
 
 
+def _shape(block: Block) -> str:
+    return _DIGITS.sub("", block.line.text[:200])
+
+
 class _Judge:
     """Judges the errors of one file by what follows them in it."""
 
     def __init__(self, file: LogFile, *, has_ending: bool, ended_elsewhere: bool) -> None:
-        self._file, self._has_ending = file, has_ending
+        self._file, self.has_ending = file, has_ending
         # Another file of the job, such as its standard output, shows that it reached its end.
         self._ended_elsewhere = ended_elsewhere
         self._progress = file.progress
@@ -75,13 +83,14 @@ class _Judge:
         """Tell whether the job went on without a process that died: with a restart, or with its next command."""
         if block.tier is Tier.STOPPED and not self._is_complete_after(block):
             # A job that was requeued, or started again by hand, appends to the same log.
-            return len(later) >= _LOOKED_AHEAD and (self._has_ending or self._stops[-1] is not block)
+            return len(later) >= _LOOKED_AHEAD and (self.has_ending or self._stops[-1] is not block)
         # A process that died while it was importing had printed no steps.
         if block.frames and not block.frames[0].source.startswith(("import ", "from ")):
             # Python flushes standard output when it exits, which is after the traceback. So earlier steps can stand
             # below it. Only those count that cannot have come from that buffer.
             index = bisect_right(self._reports, block.place.order - 1, key=lambda report: report.place.order)
             death = self._reports[index].place if index < len(self._reports) else self._file.end
+            death = min([death, *(place for place in self._file.restarts if place > block.place)])
             if not (self._stops and self._stops[-1].place > block.place):
                 later = [mark for mark in later if mark.place > death or _is_provably_later(mark, block)]
         steps = len({mark.line.text for mark in later})

@@ -24,6 +24,7 @@ def report_on(tmp_path, text, **options):
 
 
 CRASH, HANDLED = traceback("KeyError: 'label'"), traceback("OSError: bad image", "load")
+OPENING = "PID: 7\nReading the configuration\nLooking for graphics cards\nThe network has many layers\n"
 OUTCOMES = {
     "the launcher says so": (f"{STEPS}[launch.py:1:main] Process 7 exits successfully.\n", "finished"),
     "the program says so": (f"{STEPS}Training complete\n", "finished"),
@@ -47,6 +48,48 @@ OUTCOMES = {
         "  File \"/p/a.py\", line 3, in <module>\n    main()\nMessage: 'Total :'\nArguments: (5,)\n",
         "finished",
     ),
+    "a table of results": (f"{STEPS}model   top   rest\nsmall   0.71   0.93\n", "finished"),
+    "a table before the last epoch": ("Epoch 1/9 loss 3\nEpoch 2/9 loss 2\nsmall   0.71   0.93\n", "no-ending"),
+    "a site's statistics": (f"{STEPS}=== JOB_STATISTICS ===\n= Node list : n1\n", "finished"),
+    "a crash, then a run that starts alike and finishes": (
+        f"{OPENING}{CRASH}{OPENING}{STEPS}Test accuracy: 0.9\n",
+        "finished",
+    ),
+    "a crash, then output from its own buffer": (f"{CRASH}{OPENING}{STEPS}Test accuracy: 0.9\n", "failed"),
+    "a crash, then another rank's first lines": (f"{OPENING * 2}{CRASH}{OPENING}{STEPS}Test accuracy: 0.9\n", "failed"),
+    "a crash, then a run that reaches its limit": (f"{OPENING}{CRASH}{OPENING}{TIME_LIMIT}", "timed-out"),
+    "Ctrl-C, then a run that cannot import": (
+        traceback("KeyboardInterrupt") + traceback("ModuleNotFoundError: No module named 'torch'"),
+        "failed",
+    ),
+    "a task of asyncio fails, and the job is stopped": (
+        f"Task exception was never retrieved\nfuture: <Task finished>\n{HANDLED}{TIME_LIMIT}",
+        "timed-out",
+    ),
+    "a script marks its last step as failed": (
+        f"{STEPS}\u274c No results\n",
+        "failed",
+    ),
+    "glog's error with a year": (f"{STEPS}E20250101 10:00:00 7 a.py:1] the run broke\n", "failed"),
+    "it stops early": ("Ep 1/9 loss 2\nEp 2/9 loss 1\nEarly stopping (no improvement for 5 epochs)\n", "finished"),
+    "a row of scores": (f"{STEPS}|  a | b |\n| 74.72 | 33.32 |\n+---+\n", "finished"),
+    "results as JSON": (f'{STEPS}{{\n  "n": 1\n}}\n', "finished"),
+    "a config as JSON": ('{\n  "n": 1\n}\n', "no-ending"),
+    "a loop of errors that reaches its end": ("ERROR: chunk 7 was refused\n" * 200 + "Job finished\n", "finished"),
+    "a loop of errors that stops": ("ERROR: chunk 7 was refused\n" * 200, "failed"),
+    "no time is left": (
+        "[02/14 08:00:00 d2]: eta: 0:00:09 iter: 10\n[02/14 08:00:09 d2]: eta: 0:00:00 iter: 20\n",
+        "finished",
+    ),
+    "a date is no counter": (
+        "[02/02 08:00:00 d2]: eta: 0:00:19 iter: 10\n[02/02 08:00:09 d2]: eta: 0:00:09 iter: 20\n",
+        "no-ending",
+    ),
+    "the last epoch, counted from 0": ("Epoch 1/2\ntrain epoch 0: 1.5\nEpoch 2/2\ntrain epoch 1: 1.2\n", "finished"),
+    "each run of a sweep stops early": ("Ep 1/9 loss 2\nEp 2/9 loss 1\nEarly stopping\na\nb\nc\nd\n" * 5, "finished"),
+    "a worker reports SIGTERM": (f"{STEPS}== worker received signal SIGTERM!\n", "cancelled"),
+    "submitit reports success": (f"{STEPS}submitit INFO (12:00) - Job completed successfully\n", "finished"),
+    "submitit reports a failure": (f"{STEPS}Submitted job triggered an exception\n", "failed"),
     "it just stops": (STEPS, "no-ending"),
     "it stops in a bar": (BARS, "no-ending"),
     "it stops after loading": ("Loading shards: 100%|#| 2/2 [00:01<00:00, 1.0it/s]\nloading data done\n", "no-ending"),

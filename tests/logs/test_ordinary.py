@@ -56,6 +56,15 @@ PROVOKED = {
         "environment-not-activated",
         "absent is",
     ),
+    "a quoted command": ("nohup 'python job.py'", "", "program-not-found", "remove the quotes"),
+    "a variable in a path": ("$PY job.py", "open('$DATA/a')", "file-not-found", "does not expand $DATA"),
+    "a package that runs as a program": ("PYTHONPATH=site-packages $PY -m broken", "", "rank-crashed", "broken"),
+    "an exception that passes a named one on": (
+        "$PY job.py",
+        "try:\n    open('a')\nexcept OSError as error:\n    raise RuntimeError('no luck') from error",
+        "file-not-found",
+        "a does not exist",
+    ),
     "no launcher": ("$PY job.py", "import os\nos.environ['LOCAL_RANK']", "rank-crashed", "torchrun"),
     "a bug": ("$PY job.py", "def f():\n    return 1 / 0\nf()", "rank-crashed", "job.py:2: return 1 / 0"),
     "a child's bug": (
@@ -177,3 +186,31 @@ def test_with_an_environment_the_fix_uses_what_is_installed(tmp_path, records):
         assert str(records.prefix) in finding(text).fix
     records.pip("transformers", "4.20.0")
     assert "has transformers 4.20.0" in finding(raised("ModuleNotFoundError: No module named 'transformers.a'")).message
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("\u2502 Unrecognized options: --fast    \u2502\n", "these arguments: --fast"),
+        (raised("MissingConfigException: In 'base': Could not load 'model/large'."), "model/large does not exist"),
+        (raised("ValueError: Bad split: test. Available splits: ['train']"), "has no split test"),
+        (raised("ValueError: Expected integer n >= 1, but got 0.3"), "needs integer n >= 1, and gets 0.3"),
+        (raised("RuntimeError: Expected canUse32BitIndexMath(input) to be true"), "smaller batches"),
+        (raised("RuntimeError: Non-finite loss"), "lower the learning rate"),
+        (raised("torch._dynamo.exc.Unsupported: call_method f"), "fullgraph"),
+        (raised("PicklingError: Can't pickle <function <lambda> at 0x1>"), "define it with def"),
+        (raised("ValueError: No `test_step()` method defined to run `Trainer.test`."), "define test_step()"),
+        (raised("AttributeError: __enter__"), "with name():"),
+        (raised("AttributeError: 'builtin_function_or_method' object has no attribute 'shape'"), "lacks its ()"),
+        (raised("ModuleNotFoundError: No module named 'pkg_resources'"), "setuptools<81"),
+        (
+            raised("ModuleNotFoundError: No module named 'pkg_resources'").replace(
+                "f()", "from pkg_resources import packaging"
+            ),
+            "setuptools<70",
+        ),
+    ],
+)
+def test_the_finding_names_what_to_change(tmp_path, text, words):
+    [finding] = explain(write(tmp_path / "log", text)).findings
+    assert words in f"{finding.message} {finding.fix}"
