@@ -16,7 +16,8 @@ from pathlib import Path
 
 from envkit.files import STDIN, list_folder, read_head
 from envkit.jobs.batch.directives import DIRECTIVE
-from envkit.jobs.shell.words import HOME_FOLDER, PLACEHOLDER, SUBMIT_FOLDER, absolute
+from envkit.jobs.shell.words import HOME_FOLDER, PLACEHOLDER, PROJECT_FOLDER, SUBMIT_FOLDER, UNKNOWN, absolute
+from envkit.jobs.sources import MAX_BYTES
 
 MAX_ENTRIES = 50_000
 # A folder with more entries than this holds data, and is not searched.
@@ -25,7 +26,10 @@ _MARKS_A_ROOT = (".git", ".hg", "pyproject.toml", "setup.py")
 _MARKS_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 _NOT_SEARCHED = ("node_modules", "__pycache__", "site-packages")
 _MAX_FILES_READ = 3000
-_SCRIPTS_AND_NOTES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs", ".lsf", ".job", ".md", ".py", ".env", "Makefile")
+_SCRIPTS = (".sh", ".bash", ".slurm", ".sbatch", ".pbs", ".lsf", ".job", ".slrm", ".sb", ".sub", ".qsub", ".bsub")
+_SCRIPTS_AND_NOTES = (*_SCRIPTS, ".md", ".py", ".env", "Makefile")
+DATA_FILE = re.compile(r"(?<![\w.-])[\w.-]{6,80}\.(?:txt|csv|tsv|jsonl?|parquet|h5|hdf5|np[yz]|pkl|sif)\b")
+_CODE = (".py", ".yaml", ".yml", ".gin", ".toml")
 
 
 @dataclass(frozen=True)
@@ -91,9 +95,40 @@ class FileIndex:
         return {path: read_head(path, 2**16).decode(errors="replace") for path in paths}
 
     @cached_property
+    def scripts(self) -> dict[Path, str]:
+        return {path: text for path, text in self._texts.items() if path.suffix in _SCRIPTS}
+
+    @cached_property
     def job_scripts(self) -> dict[Path, str]:
-        scripts = {path: text for path, text in self._texts.items() if path.suffix not in (".md", ".py")}
-        return {path: text for path, text in scripts.items() if DIRECTIVE.search(text)}
+        return {path: text for path, text in self.scripts.items() if DIRECTIVE.search(text)}
+
+    def is_submitted(self, name: str) -> bool:
+        """Tell whether a script or a note of the project may give a job script of this name options of its own."""
+        with_options = (text for text in self._texts.values() if re.search(r"\bsbatch +(-|\\|\"?\$)", text))
+        return any(name in text for text in with_options)
+
+    def file_names_outside(self, script: Path) -> set[str]:
+        """Return the names of data files that the project's other scripts, programs and notes mention."""
+        return {name for path, names in self._data_files.items() if path != script for name in names}
+
+    @cached_property
+    def _data_files(self) -> dict[Path, set[str]]:
+        return {path: set(DATA_FILE.findall(text)) for path, text in self._texts.items()}
+
+    @cached_property
+    def _words(self) -> set[str] | None:
+        """The words of the project's programs and configs, in lower case. None if there are too many to read."""
+        paths = [path for name, named in self._by_name.items() if name.endswith(_CODE) for path in named]
+        if len(paths) > _MAX_FILES_READ:
+            return None
+        words = {os.path.splitext(name)[0] for name in self._by_name}
+        for path in paths:
+            words.update(re.findall(r"\w[\w-]*", read_head(path, MAX_BYTES).decode(errors="replace")))
+        return {word.lower().replace("-", "_") for word in words}
+
+    def lacks_word(self, word: str) -> bool:
+        """Tell whether no program or config of the project has this word, and no file has it as its name."""
+        return self._words is not None and word.lower().replace("-", "_") not in self._words
 
     @cached_property
     def variables_set(self) -> set[str]:
@@ -117,6 +152,11 @@ class Project:
         # The folders from which the job may be submitted, most likely first.
         self.submit_folders = list(dict.fromkeys([folder, Path.cwd(), *inside, *folder.parents[:2], index.root.parent]))
 
+    def folders_with(self, path: str, folder: str) -> set[Path]:
+        """Return the submit folders from which a relative path exists."""
+        places = self.places(path, folder) if absolute(path, folder).startswith(SUBMIT_FOLDER) else []
+        return {base for base, place in zip(self.submit_folders, places, strict=False) if os.path.exists(place)}
+
     def other_jobs(self, script: Path) -> list[str]:
         """Return the text of each job script of the project but this one."""
         return [text for path, text in self.index.job_scripts.items() if path.resolve() != script.resolve()]
@@ -124,9 +164,8 @@ class Project:
     def submitted_where(self, path: str, folder: str) -> "Project":
         """Return the project with only those submit folders from which this path exists, if there are any."""
         narrowed = copy.copy(self)
-        if absolute(path, folder).startswith(SUBMIT_FOLDER) and (places := self.places(path, folder)):
-            fitting = [base for base, place in zip(self.submit_folders, places, strict=True) if os.path.exists(place)]
-            narrowed.submit_folders = fitting or self.submit_folders
+        if fitting := self.folders_with(path, folder):
+            narrowed.submit_folders = [base for base in self.submit_folders if base in fitting]
         return narrowed
 
     def places(self, path: str, folder: str) -> list[Path]:
@@ -134,8 +173,24 @@ class Project:
         start, slash, rest = absolute(path, folder).partition("/")
         if PLACEHOLDER.search(rest) or re.search(r"[*?{\n]", rest) or len(rest) > 4000:
             return []
-        bases = {SUBMIT_FOLDER: self.submit_folders, HOME_FOLDER: [Path.home()], "": [Path("/")] if slash else []}
+        bases = {
+            SUBMIT_FOLDER: self.submit_folders,
+            PROJECT_FOLDER: [self.index.root],
+            HOME_FOLDER: [Path.home()],
+            "": [Path("/")] if slash else [],
+        }
         return [Path(os.path.normpath(base / rest.lstrip("/"))) for base in bases.get(start, [])]
+
+    def places_in_copy(self, path: str, folder: str) -> list[Path]:
+        """Return what a path stands for here, if it leads through a folder that has the project's name."""
+        parts, root = known_ending(absolute(path, folder)), self.index.root
+        tops = (index for index, part in enumerate(parts[:-1]) if part.lower() == root.name.lower())
+        return [root.joinpath(*parts[index + 1 :]) for index in tops]
+
+    def as_the_shell_has_it(self, file: Path) -> str:
+        """Return the path of one of the project's files, as a script learns it from $0."""
+        full, root = Path(os.path.abspath(file)), self.index.root
+        return f"{PROJECT_FOLDER}/{full.relative_to(root)}" if file != STDIN and full.is_relative_to(root) else UNKNOWN
 
     def find(self, path: str, folder: str) -> Found | None:
         """Return the file or folder that a path of the script refers to."""
@@ -143,6 +198,8 @@ class Project:
             return None
         if exact := next(filter(os.path.exists, self.places(path, folder)), None):
             return Found(exact, is_exact=True)
+        if in_copy := next(filter(os.path.exists, self.places_in_copy(path, folder)), None):
+            return Found(in_copy, is_exact=False)
         parts = known_ending(absolute(path, folder))
         for length in range(len(parts), 0, -1):
             matches = self.index.ending_with(parts[-length:])

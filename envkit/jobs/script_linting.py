@@ -29,32 +29,41 @@ from envkit.jobs.rules.arguments import (
     check_argument_count,
     check_argument_text,
     check_launcher_arguments,
-    check_option_names,
     check_program_arguments,
 )
 from envkit.jobs.rules.batch_size import DS_BATCH_SIZE_MISMATCH, check_batch_size_of_launch
 from envkit.jobs.rules.containers import check_container
 from envkit.jobs.rules.context import LaunchContext
+from envkit.jobs.rules.copies import check_copies, check_shared_outputs
 from envkit.jobs.rules.deepspeed_config import check_deepspeed
 from envkit.jobs.rules.deepspeed_syntax import check_strict_json
 from envkit.jobs.rules.directives import check_directives
 from envkit.jobs.rules.hostfile import check_hostfile
-from envkit.jobs.rules.hydra import check_overrides, config_folder
+from envkit.jobs.rules.hydra import check_overrides, hydra_settings
 from envkit.jobs.rules.lightning import check_lightning
-from envkit.jobs.rules.misused_variables import check_array_job, check_misused_variables, check_variables_for_program
+from envkit.jobs.rules.misused_variables import (
+    check_array_job,
+    check_array_range,
+    check_misused_variables,
+    check_variables_for_program,
+)
 from envkit.jobs.rules.node_ranks import check_node_ranks
+from envkit.jobs.rules.option_names import check_option_names, check_option_values
 from envkit.jobs.rules.paths import check_paths
 from envkit.jobs.rules.plain_python import check_plain_python
 from envkit.jobs.rules.precision import check_bf16
 from envkit.jobs.rules.program import check_compiles, check_imports, check_own_imports
-from envkit.jobs.rules.rank_counts import check_chosen_gpus, check_cpus, check_rank_counts
+from envkit.jobs.rules.rank_counts import check_chosen_gpus, check_cpus, check_model_parallelism, check_rank_counts
 from envkit.jobs.rules.rendezvous import check_port, check_rendezvous
 from envkit.jobs.rules.resources import check_array, check_resources
 from envkit.jobs.rules.setup_commands import check_setup
 from envkit.jobs.rules.siblings import check_against_siblings
 from envkit.jobs.rules.slips import check_slips
+from envkit.jobs.rules.strict_mode import check_strict_mode
+from envkit.jobs.rules.submissions import check_submissions
+from envkit.jobs.rules.tool_commands import check_tool_commands
 from envkit.jobs.rules.trainer_flags import check_flags_against_config, check_precision_flags
-from envkit.jobs.rules.unset_variables import check_unset_variables
+from envkit.jobs.rules.unset_variables import check_required_variables, check_unset_variables
 from envkit.jobs.rules.variables import check_variables
 from envkit.jobs.shell.bash_check import NotChecked
 from envkit.jobs.shell.options import Option, find_argument
@@ -172,9 +181,9 @@ class _Reading:
         except NotChecked as reason:
             self._results.skip("syntax", str(reason))
         if not shell_code.is_for_another_shell(script):
-            self._add(
-                [*shell_code.check_shell_code(script), *check_slips(script), *check_setup(script, self._variable_use)]
-            )
+            self._add([*shell_code.check_shell_code(script), *check_slips(script), *check_setup(script)])
+            self._add([*check_strict_mode(script, self._variable_use), *check_tool_commands(script)])
+            self._add([*check_copies(script), *check_shared_outputs(script)])
             self._add(check_unset_variables(script, self._variable_use), is_doubtful=bool(script.unparsed_line))
             self._add([*check_misused_variables(script, self._variable_use), *check_against_siblings(script)])
 
@@ -182,7 +191,7 @@ class _Reading:
         script, is_doubtful = self.script, bool(self.script.unparsed_line)
         for source in script.sources:
             self._results.register(source, FileKind.SCRIPT)
-        self._add(check_directives(script))
+        self._add([*check_directives(script), *check_submissions(script), *check_array_range(script)])
         for launch in script.launches[:_MAX_LAUNCHES]:
             self._add(self._check_launch(launch), is_doubtful=is_doubtful)
         if len(script.launches) > _MAX_LAUNCHES:
@@ -224,6 +233,7 @@ class _Reading:
             yield from check_port(context)
             yield from check_rank_counts(context)
             yield from check_cpus(context)
+            yield from check_model_parallelism(context)
         else:
             yield from check_plain_python(context)
             yield from check_lightning(context)
@@ -244,11 +254,7 @@ class _Reading:
 
     def _program(self, launch: Launch) -> Program | None:
         project = self.script.project
-        if (
-            launch.target
-            and launch.target.text not in self.script.written_files
-            and not launch.options.get("no_python")
-        ):
+        if launch.target and not self.script.written_text(launch.target.text) and not launch.options.get("no_python"):
             if found := find_program(project, launch):
                 installed = self._run.environments.of(self.script, launch)
                 self._programs.append(self._run.programs.read(project, launch, found.path, installed))
@@ -277,11 +283,13 @@ class _Reading:
                 else:
                     signature = program.signature
                     findings += check_program_arguments(context, signature, installed, severity)
-                if folder := config_folder(program):
-                    findings += check_overrides(context, program, folder)
+                if (settings := hydra_settings(program)) is not None:
+                    findings += check_overrides(context, program, settings)
                 elif not signature or signature.allows_others:
                     findings += check_argument_count(context, program)
                     findings += check_option_names(context, program)
+                findings += check_option_values(context, program)
+                findings += check_required_variables(context, program, self._variable_use)
             if program.module.tree.body or findings:
                 has_failed = status_of(findings) == "failed" and not self._is_assumed
                 self._checks.append(Check(name="program", status="failed" if has_failed else "passed", detail=name))
@@ -337,7 +345,7 @@ class _Reading:
 
     def _find_config(self, launch: Launch, path: Word, kind: FileKind) -> _NamedConfig | None:
         script = self.script
-        if text := script.written_files.get(path.text):
+        if text := script.written_text(path.text):
             job_script = script.sources[0]
             is_in_job_script = text.line and max(text.lines) <= len(job_script.lines)
             return _NamedConfig(job_script, text) if is_in_job_script else None

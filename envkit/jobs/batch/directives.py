@@ -29,6 +29,11 @@ class Directives:
     # The line of the first command, or 0 if there is none.
     first_command: int = 0
 
+    @property
+    def are_present(self) -> bool:
+        """Whether the script is meant for a scheduler, even if that reads none of its directives."""
+        return bool(self.active or self.late)
+
     def read(self, lines: Mapping[int, str]) -> Submission:
         """Return what the scheduler makes of these directives."""
         arguments = [word for number, line in lines.items() for word in self.arguments(line, number)]
@@ -72,6 +77,7 @@ def _misspelt(lines: Mapping[int, str], scheduler: Scheduler, *, is_alone: bool)
         # Some sites have a wrapper with directives of its own, such as #YBATCH.
         if re.fullmatch(r"[A-RT-Z]BATCH", word[1]):
             continue
-        if difflib.get_close_matches(word[1].upper(), [scheduler.prefix[1:]], cutoff=0.8):
+        typed, meant = word[1].upper(), scheduler.prefix[1:]
+        if sorted(typed) == sorted(meant) or difflib.get_close_matches(typed, [meant], cutoff=0.8):
             found[number] = line
     return found

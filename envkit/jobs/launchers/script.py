@@ -1,5 +1,6 @@
 """The facts about a job script: what it asks the scheduler for, and what it starts, where and with which variables."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -12,7 +13,7 @@ from envkit.jobs.project import Project
 from envkit.jobs.shell.expansion import MissingElement, Variables
 from envkit.jobs.shell.interpreter import ShellCommand, Situation
 from envkit.jobs.shell.options import Options
-from envkit.jobs.shell.syntax import ParsedScript, descendants
+from envkit.jobs.shell.syntax import ParsedScript
 from envkit.jobs.shell.words import Word
 from envkit.jobs.sources import LintedFile
 from envkit.rules import Finding, Fix, Rule, Severity
@@ -170,6 +171,8 @@ class Script:
     launches: list[Launch] = field(default_factory=list)
     assignments: list[Assignment] = field(default_factory=list)
     missing_elements: list[MissingElement] = field(default_factory=list)
+    # The line on which a further shell first reads each variable that its parent has set and not exported.
+    unexported_reads: dict[str, int] = field(default_factory=dict)
     # The files that the script writes: the content of each, by its path. It is empty if it is not known.
     written_files: dict[str, Word] = field(default_factory=dict)
     # The job scripts that this script holds as here-documents.
@@ -201,9 +204,13 @@ class Script:
     def text(self) -> str:
         return "\n".join(source.text for source in self.sources)
 
+    def written_text(self, path: str) -> Word | None:
+        """Return what the script writes to this file. None means that it does not write it."""
+        return self.written_files.get(os.path.normpath(path))
+
     def nodes(self, *types: str) -> list[tuple[int, str]]:
         """Return the line and the text of each node of these types in the parse trees, whether it is reached or not."""
-        words = (p.code.of(node) for p in self.parses for node in descendants(p.code.root) if node.type in types)
+        words = (p.code.of(node) for p in self.parses for node in p.nodes if node.type in types)
         stripped = (word[len(word.text) - len(word.text.lstrip()) :] for word in words)
         return sorted((word.line, word.text) for word in stripped)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from envkit.errors import InputError
-from envkit.jobs.batch.allocation import GPU_OPTIONS, Allocation, options_of
+from envkit.jobs.batch.allocation import Allocation, options_of
 from envkit.jobs.batch.directives import DIRECTIVE, read_directives
 from envkit.jobs.launchers import programs
 from envkit.jobs.launchers.names import Launcher
@@ -23,6 +23,7 @@ from envkit.jobs.launchers.script import (
     Spawner,
     Unfollowed,
 )
+from envkit.jobs.launchers.task_variables import SLURM_RANK_VARIABLES, task_variables
 from envkit.jobs.project import Project, as_shown
 from envkit.jobs.shell.expansion import Code, Variables
 from envkit.jobs.shell.interpreter import MAX_DEPTH, MAX_STEPS, Observer, Shell, ShellCommand, Situation, TooComplex
@@ -32,7 +33,6 @@ from envkit.jobs.shell.words import (
     BATCH_RANK,
     HOME_FOLDER,
     SUBMIT_FOLDER,
-    TASK_RANK,
     UNKNOWN,
     Word,
     absolute,
@@ -47,7 +47,6 @@ from envkit.schedulers.slurm.command_line import read_command_line
 _MAX_SCRIPTS = 20
 # How often one script is interpreted again. This also ends scripts that run each other.
 _MAX_REPEATS = 5
-_SLURM_RANK_VARIABLES = ("SLURM_NODEID", "SLURM_PROCID", "SLURM_LOCALID")
 ACTIVATION_SCRIPT = re.compile(r"activate(\.sh)?$|(conda|mamba)\.sh$")
 # The files of the system, and a user's start-up files, are long and say nothing about the job.
 _NOT_THE_JOBS_OWN = re.compile(r"^/(etc|usr|opt)/|rc$|profile$|/(init|profile\.d|spack)/")
@@ -92,6 +91,9 @@ class _Tracer:
             project=project,
             refusals=submission.refusals,
         )
+        # A scheduler runs a copy of the job script, whose path says nothing about the project.
+        if not (embedded or directives.are_present):
+            parsed.code.path = project.as_the_shell_has_it(source.path)
         # A login shell or an interactive shell reads the user's startup files, where `conda init` puts its setup.
         self._may_have_conda = bool(re.match(r"#!.* (-\w*[li]\b|--login)", source.text))
         self._may_have_conda |= self.script.scheduler is not SLURM
@@ -108,10 +110,14 @@ class _Tracer:
             folder = absolute(chosen, SUBMIT_FOLDER)
         values = {"HOME": HOME_FOLDER, "PWD": folder, scheduler.submit_folder_variable: SUBMIT_FOLDER}
         if script.is_batch_job and scheduler is SLURM:
-            values |= script.allocation.variables() | dict.fromkeys(_SLURM_RANK_VARIABLES, BATCH_RANK)
+            values |= script.allocation.variables() | dict.fromkeys(SLURM_RANK_VARIABLES, BATCH_RANK)
         if assumptions.array_index is not None:
             values[scheduler.array_variable] = str(assumptions.array_index)
-        variables = Variables(takes_defaults=assumptions.takes_defaults, missing_elements=script.missing_elements)
+        variables = Variables(
+            takes_defaults=assumptions.takes_defaults,
+            missing_elements=script.missing_elements,
+            unexported_reads=script.unexported_reads,
+        )
         for name, value in values.items():
             variables.export(name, Word.at(value, 0))
         Shell(variables, self._observer).run(script.parses[0].code, Situation())
@@ -172,7 +178,7 @@ class _Tracer:
             self._srun(command)
         elif name in programs.MPI_LAUNCHERS:
             place = replace(command.place, spawner=Spawner.MPIRUN)
-            in_task = replace(command, variables=_task_variables(command.variables, Options()))
+            in_task = replace(command, variables=task_variables(command.variables, Options()))
             self._go_on(in_task, programs.wrapped_command(rest), place)
         elif name in ("ssh", "pdsh"):
             self._ssh(replace(command, place=replace(command.place, spawner=Spawner.SSH)))
@@ -200,7 +206,7 @@ class _Tracer:
         # An option that lint does not know may take the next word as its value.
         if (read.refusals or options.incomplete) and inner:
             inner = programs.wrapped_command(inner) or inner
-        variables = _task_variables(command.variables, options)
+        variables = task_variables(command.variables, options)
         step = self.script.allocation.for_step(options)
         if step.has_gpus:
             # srun sets this variable anew for a step that has GPUs.
@@ -213,6 +219,9 @@ class _Tracer:
     def _wrapper(self, command: Command) -> None:
         rest, variables = command.words[1:], command.variables.copy()
         inner = programs.wrapped_command(rest)
+        module = next((index for index, word in enumerate(rest) if word.text in ("-m", "--module")), len(rest))
+        if os.path.basename(command.name) == "uv" and module < len(rest) - len(inner):
+            inner = [Word.at("python", rest[module].line), Word.at("-m", rest[module].line), *rest[module + 1 :]]
         for word in rest[: len(rest) - len(inner)]:
             if assignment := re.match(r"(\w+)=", word.text):
                 variables.export(assignment[1], word[assignment.end() :])
@@ -309,7 +318,7 @@ class _Tracer:
     def _follow_script(self, command: Command) -> None:
         """Trace the shell script that a command names, if it is there."""
         found = self.script.project.find_file(command.name, command.variables.folder)
-        written = self.script.written_files.get(command.name)
+        written = self.script.written_text(command.name)
         if code := Code(written) if written and written.text else found and self._code_of(found.path, command):
             self._run_child(code, command.words[1:], command)
         else:
@@ -331,6 +340,7 @@ class _Tracer:
         if len(read) >= _MAX_SCRIPTS or re.match(r"#!(?!.*\b(ba|z|k|da)?sh\b)", source.text):
             return None
         script.parses.append(parse_script(source.lines, first_line=len(read) * LINES_PER_FILE + 1))
+        script.parses[-1].code.path = script.project.as_the_shell_has_it(path)
         script.sources.append(source)
         return script.parses[-1].code
 
@@ -352,9 +362,14 @@ class _Tracer:
             may_work = self._may_have_conda or command.in_shell.situation.uncertain
             if texts[:1] == ["activate"] and not may_work and command.place.spawner is not Spawner.SSH:
                 script.uninitialized_conda_line = script.uninitialized_conda_line or command.line
+        elif base == "ray" and "submit" in texts:
+            # Ray decides where the program runs and with which GPUs. The program itself can still be checked.
+            self._give_up(command)
+            if "--" in texts[:-1]:
+                self._go_on(command, command.words[texts.index("--") + 2 :], replace(command.place, is_wrapped=True))
         elif base in programs.SUBMITTERS:
-            # A job often submits itself or its successor. But `ray job submit` starts the work of this very job.
-            self._give_up(command, may_be_helper=base != "ray" or "submit" not in texts)
+            # A job often submits itself or its successor.
+            self._give_up(command, may_be_helper=True)
         elif name == "eval":
             self._may_have_conda = script.has_unknown_setup = True
             self._give_up(command)
@@ -368,7 +383,8 @@ class _Tracer:
         for path in [*in_shell.outputs, *command.words[1:]][:1]:
             # Only a file that one command writes whole is known.
             is_appended = re.search(r">>|\btee +-a", self.script.excerpt(path.line) + self.script.excerpt(command.line))
-            written[path.text] = text if text and not is_appended and path.text not in written else Word()
+            name = os.path.normpath(path.text)
+            written[name] = text if text and not is_appended and name not in written else Word()
 
     def _may_be_a_launch(self, command: Command) -> bool:
         """Tell `eval "$COMMAND"` from `eval "$(conda shell.bash hook)"`, which only sets the shell up."""
@@ -388,21 +404,3 @@ class _Tracer:
             is_script = command.name.endswith((".sh", ".bash", ".slurm", ".sbatch"))
             may_train = command.place.spawner or is_script or len(options) > 2 or any("." in text for text in options)
             self._give_up(command, may_be_helper=not may_train and not re.search(r"train|tune", command.name))
-
-
-def _task_variables(variables: Variables, srun_options: Options) -> Variables:
-    """Return the variables as each task of a step sees them."""
-    inside = variables.copy()
-    inside.per_task = True
-    for name in _SLURM_RANK_VARIABLES:
-        inside.export(name, Word.at(TASK_RANK, 0))
-    # If srun is given its own number of nodes or tasks, the job's values of these variables do not hold in its step.
-    if srun_options.get("nodes", "ntasks", "ntasks_per_node", "nodelist"):
-        for name in ("SLURM_NNODES", "SLURM_NTASKS", "SLURM_NPROCS"):
-            inside.values.pop(name, None)
-    if srun_options.get(*GPU_OPTIONS):
-        for name in ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE", "SLURM_GPUS"):
-            inside.values.pop(name, None)
-    for name in re.findall(r"(\w+)=", srun_options.text("export")):
-        inside.export(name, Word.at(UNKNOWN, 0))
-    return inside

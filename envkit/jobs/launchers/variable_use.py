@@ -42,7 +42,7 @@ class VariableUse:
         without_defaults = re.sub(r"""\b(\w+)=["']?\$\{\1:?[-=]""", "", text)
         self.may_be_read = {*re.findall(r"\$\{?(\w+)", without_defaults), *re.findall(r"\w+", arithmetic)}
         printing = r"(?m)^\s*echo\b[^>|;&\n]*$"
-        used = set(re.findall(r"\w+", re.sub(r"\w+=", "", re.sub(printing, "", without_defaults))))
+        used = set(re.findall(r"\w+", re.sub(r"(?<![$\w{])\w+=", "", re.sub(printing, "", without_defaults))))
         # The variables that the job script itself sets, and then does nothing with but print, each with its line.
         self.only_printed = {
             name: line for name, line in self.assigned.items() if name not in used and 0 < line < LINES_PER_FILE

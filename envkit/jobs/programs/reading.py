@@ -1,5 +1,6 @@
 """Finding the program of a launch, and reading it together with the project's modules that it imports."""
 
+import ast
 import os
 import re
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 from envkit.jobs.installed import Installed
 from envkit.jobs.launchers.script import Launch
 from envkit.jobs.programs.argparse_source import read_signature
-from envkit.jobs.programs.modules import Import, Module, Sources, imports_of
+from envkit.jobs.programs.modules import Import, Module, Sources, dotted_name, imports_of
 from envkit.jobs.programs.parameters import Signature, Unreadable
 from envkit.jobs.programs.reach import Reached, reachable_code
 from envkit.jobs.project import Found, Project
@@ -42,6 +43,17 @@ class Program:
             return read_signature(self.code, self.own, self.with_installed)
         except Unreadable as reason:
             return reason
+
+    @cached_property
+    def required_variables(self) -> list[str]:
+        """The NAME of each `os.environ["NAME"]` that is read whenever the program runs."""
+        keys = (
+            node.slice.value
+            for _, node, is_conditional, _ in self.code
+            if isinstance(node, ast.Subscript) and dotted_name(node.value) == "os.environ"
+            if isinstance(node.ctx, ast.Load) and isinstance(node.slice, ast.Constant) and not is_conditional
+        )
+        return [key for key in keys if isinstance(key, str) and re.fullmatch(r"\w+", key)]
 
     def certain_imports(self) -> Iterator[tuple[Module, Import]]:
         """Yield the imports that run whenever the program starts: those at a top level, outside any `if` or `try`."""

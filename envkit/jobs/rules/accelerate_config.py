@@ -134,6 +134,10 @@ def _check_distributed_type(config: Config) -> Iterator[Finding]:
 
 
 def _check_choices(config: Config) -> Iterator[Finding]:
+    for backend in (("dynamo_backend",), ("dynamo_config", "dynamo_backend")):
+        if config.get(*backend) is False:
+            message = "YAML reads this as a boolean, and Accelerate needs the text NO."
+            yield config.finding(ACCELERATE_UNKNOWN_KEY, backend, message, Fix.say("dynamo_backend: 'NO'"), "warning")
     for path, choices in _CHOICES.items():
         value = config.get(*path)
         # Older releases wrote some of these as numbers.

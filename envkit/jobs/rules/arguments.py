@@ -2,18 +2,16 @@
 
 import ast
 import difflib
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 
 from envkit.jobs.installed import Installed
 from envkit.jobs.launchers.names import Launcher
 from envkit.jobs.programs.modules import dotted_name
-from envkit.jobs.programs.parameters import Signature, TrainerNotFound, rejection_of
+from envkit.jobs.programs.parameters import Signature, rejection_of
 from envkit.jobs.programs.reading import Program
-from envkit.jobs.programs.trainer_fields import TRAINER_FIELDS
 from envkit.jobs.rules.context import LaunchContext
-from envkit.jobs.shell.options import Option
+from envkit.jobs.shell.options import Option, candidates
 from envkit.jobs.shell.words import UNKNOWN, Word, printable
 from envkit.jobs.vocabulary import flags_of, options_with_values
 from envkit.rules import Finding, Fix, Severity
@@ -21,13 +19,7 @@ from envkit.rules.shared import BAD_ARGUMENTS
 from envkit.wording import counted
 
 _PYTHON_OPTIONS = {*"bBcdEhiImOPqRsStuvVWxX3", "", "help", "version", "check-hash-based-pycs"}
-_FLAG_OR_FIELD = r"""DEFINE_\w+\(\s*["'](\w+)|\n {4}(\w{5,}): \w"""
-# With one of these, a program has options that its own source does not list, or hands the others on.
-_TAKES_OTHER_OPTIONS = (
-    r"known_args|REMAINDER|sys\.argv|add_\w*arg\w+s\(|_arguments\(|parents=|[a-z]ArgumentParser|Parser\((?=[A-Z(\[])"
-    r"|absl|fire\b|tyro|typer|jsonargparse|simple_parsing|draccus|pyrallis|CLI|megatron|fairseq|_parser\("
-    r"""|add_argument\([^"'\s]|add_argument\(.*[%+{]"""
-)
+_COLLECTS_VALUES = r"""action *= *["'](?:append|extend)|action *= *[A-Z]|multiple *= *True|DEFINE_multi|List\[|list\["""
 _NUMBERS = ("nproc_per_node", "nnodes", "node_rank", "num_gpus", "num_processes", "num_machines", "machine_rank")
 # Options of torch.distributed.launch, and of releases before those that envkit's vocabulary describes.
 _OF_OLDER_RELEASES = ("use_env", "fp16", "use_mps_device", "ipex", "use_xpu", "num_cpu_threads_per_process")
@@ -39,6 +31,7 @@ def check_launcher_arguments(context: LaunchContext) -> Iterator[Finding]:
     if not launch.launcher:
         yield from _check_python_options(context)
         return
+    yield from _check_for_program(context)
     known = [*flags_of(launch.program), *options_with_values(launch.program)]
     # A word of unknown value may be the program, and the options after it are then the program's.
     values = {position for option in launch.options.given.values() for position in option.positions}
@@ -50,11 +43,22 @@ def check_launcher_arguments(context: LaunchContext) -> Iterator[Finding]:
         yield from _check_abbreviations(context, known)
 
 
+def _check_for_program(context: LaunchContext) -> Iterator[Finding]:
+    launch = context.launch
+    may_have_one = launch.target or launch.options.incomplete or context.script.unparsed_line
+    may_be_a_value = any(word.text == UNKNOWN or word.text.endswith(".py") for word in launch.words)
+    if not (may_have_one or may_be_a_value or launch.options.get("h", "help")):
+        fix = Fix.say("put the program on this line, or end the line with a backslash")
+        yield context.finding(BAD_ARGUMENTS, f"{launch.program} gets no program.", fix, severity="warning")
+
+
 def _check_launcher_option(context: LaunchContext, name: str, option: Option, known: list[str]) -> Iterator[Finding]:
     launcher, longer = context.launch.program, [other for other in known if other.startswith(name)]
     severity: Severity = "warning"
     if name in _NUMBERS and name in known and not option.value.text:
         message, fix, severity = f"{launcher} gets no value for --{name}.", "give it a value", "error"
+    elif name in known and (joined := re.match(r"\w+(--[a-z][\w-]+)", option.value.text)):
+        message, fix = f"With no space before it, {joined[1]} is a part of the value of --{name}.", "add the space"
     elif name in (*known, *_OF_OLDER_RELEASES) or not re.fullmatch(r"\w+", name):
         return
     elif longer:
@@ -148,33 +152,6 @@ def check_program_arguments(
         yield _about_program(context, line, message, fix, severity)
 
 
-def check_option_names(context: LaunchContext, program: Program) -> Iterator[Finding]:
-    """Report near misses of the program's options. This needs no parser, and so serves where that is not known."""
-    spelt_out = set(program.findall(r"""["'](--[A-Za-z][\w-]+)[/"']"""))
-    # Libraries such as absl, Fire and tyro make options from flags, fields and parameters.
-    derived = {f"--{''.join(names)}" for names in program.findall(_FLAG_OR_FIELD)}
-    given = {word.text.partition("=")[0]: word for word in context.arguments}
-    spells_out_all = len(spelt_out) > 2 and not program.findall(_TAKES_OTHER_OPTIONS)
-    if isinstance(program.signature, TrainerNotFound) and not program.findall(r"\btrl\b|remaining_strings|known_args"):
-        spelt_out |= {
-            f"--{form}" for field in TRAINER_FIELDS for form in (field, field.replace("_", "-"), f"no_{field}")
-        }
-        spells_out_all = True
-    for name, word in given.items():
-        if not re.fullmatch(r"--[A-Za-z][\w-]+", name) or any(option.startswith(name) for option in spelt_out):
-            continue
-        is_in_source = program.findall(rf"\b{name[2:].replace('-', '_')}\b")
-        # The Trainer's own options are not in the program's source, and some are close to those that are.
-        others = set() if is_in_source or program.findall("TrainingArguments|TrlParser") else derived
-        close = difflib.get_close_matches(name, (spelt_out | others) - given.keys(), 1, 0.87)
-        if close and (not is_in_source or name.replace("_", "-") == close[0].replace("_", "-")):
-            message = f"The program has an option {close[0]}, but no {name}."
-            yield _about_program(context, word.line, message, Fix.say(f"write {close[0]}"), "warning")
-        elif spells_out_all and not program.findall(rf"(?i){re.sub('[-_]', '[-_]?', re.sub('^no[-_]', '', name[2:]))}"):
-            message = f"The program seems to have no option {name}."
-            yield _about_program(context, word.line, message, Fix.say("remove it, or correct its name"), "warning")
-
-
 def check_argument_count(context: LaunchContext, program: Program) -> Iterator[Finding]:
     """Report a program that takes sys.argv[N] without looking, and gets fewer arguments."""
     positions = [
@@ -196,13 +173,24 @@ def check_argument_text(context: LaunchContext, signature: Signature | None) -> 
     parameters = (
         {name: parameter for parameter in signature.parameters for name in parameter.names} if signature else {}
     )
-    words = [*context.arguments, Word()]
     last: dict[str, str] = {}
-    for word, following in itertools.pairwise(words):
-        name, equals, attached = word.text.partition("=")
-        value, parameter = attached if equals else following.text, parameters.get(name)
-        if re.search(r"[^\s-]--[a-z]", word.text) and len(set(word.lines)) > 1 and " " not in word.text:
+    may_collect = not context.program or context.program.findall(_COLLECTS_VALUES)
+    for word, name, value, following in candidates(context.arguments):
+        parameter = parameters.get(name)
+        takes_one_value = not parameter.may_repeat and parameter.nargs != 0 if parameter else not may_collect
+        is_setting = re.match(r"--\w", name) and value and not value.startswith("--")
+        if _is_joined_to_next_line(context, word):
             message, fix = "With no space before the backslash, two arguments become one.", "add a space before it"
+        elif re.fullmatch(r"--[a-z][\w-]+[^\s=]*(/|,$)[^=]*", word.text) and not context.launch.place.is_wrapped:
+            message, fix = f"{printable(word.text)} is one word, and no option's name.", "put a space after the name"
+        elif re.fullmatch(r"--[a-z][\w-]+", word.text) and re.match(r"=(\w|$)", following.text):
+            message, fix = f"With a space before it, the = is a part of the value of {name}.", "remove the spaces"
+        elif re.match(r"---+[a-z]", word.text) or (word.text == "-" and re.match("-[a-z]{2}", following.text)):
+            message, fix = "An option starts with exactly two dashes.", "correct the dashes"
+        elif re.match(r"(-*[\w.-]+=)?~/", word.text) and context.program and not context.program.findall("expanduser"):
+            if context.launch.place.is_wrapped or context.launch.launcher is Launcher.DEEPSPEED:
+                continue
+            message, fix = "The shell does not expand this ~, and neither does the program.", "write $HOME in its place"
         elif (variable := re.search(r"\$\{?([A-Z_]{3,})\b", word.text)) and not context.launch.place.is_wrapped:
             if "RANK" in variable[1] and context.launch.launcher:
                 continue
@@ -210,11 +198,18 @@ def check_argument_text(context: LaunchContext, signature: Signature | None) -> 
         elif parameter and parameter.convert is bool and value.lower() in ("false", "0", "no"):
             message = f"The program reads {name} with type=bool, for which '{value}' is true, as any text is."
             fix = "leave the option out, or make it a flag in the program"
-        elif parameter and not parameter.may_repeat and parameter.nargs != 0 and last.setdefault(name, value) != value:
+        elif takes_one_value and is_setting and last.setdefault(name, value) != value:
             message, fix = f"{name} is given twice, and only the last value counts.", "keep one of the two"
         else:
             continue
         yield context.script.finding(BAD_ARGUMENTS, word.line, printable(name), message, Fix.say(fix), "warning")
+
+
+def _is_joined_to_next_line(context: LaunchContext, word: Word) -> bool:
+    joint = re.search(r"[^\s-](?=--[a-z])", word.text)
+    if not joint or " " in word.text or len(set(word.lines)) == 1:
+        return False
+    return context.script.excerpt(word.lines[joint.end()]).startswith("--")
 
 
 def _about_program(context: LaunchContext, line: int | None, message: str, fix: Fix, severity: Severity) -> Finding:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from envkit.jobs.configs.keys import BATCH_SIZE_KEYS
 from envkit.jobs.configs.model import Config
 from envkit.jobs.rules.context import LaunchContext
+from envkit.jobs.shell.words import UNKNOWN
 from envkit.rules import Family, Finding, Fix, Rule
 
 DS_BATCH_SIZE_MISMATCH = Rule(
@@ -28,6 +29,11 @@ _MODEL_PARALLEL = re.compile(
 def check_batch_size(config: Config, ranks: int | None = None) -> Iterator[Finding]:
     """Check the batch sizes of a config. `ranks` is the number of data-parallel ranks, if it is known."""
     total, micro, steps = (None if key in config.set_by_program else config.count(key) for key in BATCH_SIZE_KEYS)
+    is_for_the_trainer = any(value == "auto" for _, value in config.walk())
+    if is_for_the_trainer and not {*BATCH_SIZE_KEYS[:2], UNKNOWN} & {*config.data, *config.set_by_program}:
+        message = 'DeepSpeed needs a batch size, and the Trainer fills one in only where the config has "auto".'
+        fix = Fix.say('"train_micro_batch_size_per_gpu": "auto"')
+        yield config.finding(DS_BATCH_SIZE_MISMATCH, BATCH_SIZE_KEYS[1:2], message, fix, "warning")
     if not total:
         return
     product = (micro or 1) * (steps or 1) * (ranks or 1)

@@ -60,6 +60,12 @@ KEY_IN_WRONG_FILE = Rule(
 _ACCELERATE_KEYS = (*ACCELERATE_DEEPSPEED_KEYS, "mixed_precision", "num_processes", "num_machines", "distributed_type")
 # Names of attributes in DeepSpeed's code that people mistake for keys, each with the key that they need.
 _INTERNAL_NAMES = {"comms_config": "comms_logger", "monitor_config": "tensorboard", "zero_config": "zero_optimization"}
+# DeepSpeed takes these keys without their prefix too.
+_FILLED_IN_WITH_PREFIX = (
+    "stage3_prefetch_bucket_size",
+    "stage3_param_persistence_threshold",
+    "stage3_gather_16bit_weights_on_model_save",
+)
 _PRECISION_SECTIONS = ("fp16", "bf16", "bfloat16")
 # The first version of DeepSpeed that validates the precision sections.
 _VALIDATES_PRECISION = NumericVersion.parse("0.17.1")
@@ -73,6 +79,10 @@ def check_deepspeed(config: Config, installed: Installed) -> Iterator[Finding]:
             yield _quoted_boolean(config, path, value, installed)
         if UNKNOWN not in path[-1] and value != "auto":
             yield from _check_key(config, path, installed)
+        elif value == "auto" and f"stage3_{path[-1]}" in _FILLED_IN_WITH_PREFIX:
+            message = f'The Trainer and Accelerate fill in "auto" only under the name stage3_{path[-1]}.'
+            fix = Fix.say(f'rename the key to "stage3_{path[-1]}"')
+            yield config.finding(DS_UNKNOWN_KEY, path, message, fix, "warning")
     yield from _check_one_precision(config)
     yield from _check_nvme_paths(config)
     yield from check_quoted_batch_sizes(config)

@@ -58,6 +58,7 @@ def check_directives(script: Script) -> Iterator[Finding]:
     yield from _check_units(script)
     yield from _check_repeats(script)
     yield from _check_log_patterns(script)
+    yield from _check_gres(script)
 
 
 def _check_ignored(script: Script) -> Iterator[Finding]:
@@ -133,6 +134,21 @@ def _check_log_patterns(script: Script) -> Iterator[Finding]:
             message = f"Slurm has no file name pattern {unknown[0]}, so it is not replaced."
             fix = Fix.say("use %j for the job's id, or %x for its name")
             yield script.finding(SBATCH_OPTION_INVALID, option.line, unknown[0], message, fix, "warning")
+    name = options.get("job_name") if script.scheduler is SLURM else None
+    if name and (pattern := re.search(r"%[aAjJ]", name.value.text)):
+        message = f"Slurm replaces {pattern[0]} only in the names of logs, and not in the job's name."
+        fix = Fix.say(f"move {pattern[0]} to --output")
+        yield script.finding(SBATCH_OPTION_INVALID, name.line, pattern[0], message, fix, "warning")
+
+
+def _check_gres(script: Script) -> Iterator[Finding]:
+    """Report a GPU's model in place of the resource's name. A site may name a resource as it likes."""
+    option = script.allocation.options.get("gres")
+    found = re.fullmatch(r"(?i)(gpus|(?:[ahvplbt]\d{1,3}\w*|rtx\w+)):(\d+)", option.value.text) if option else None
+    if option and found:
+        right = f"gpu:{found[2]}" if found[1] == "gpus" else f"gpu:{found[0]}"
+        message = f"On most sites the resource is named gpu, and sbatch refuses {found[1]}."
+        yield script.finding(SBATCH_OPTION_INVALID, option.line, "gres", message, Fix.say(f"--gres={right}"), "warning")
 
 
 def _check_units(script: Script) -> Iterator[Finding]:
@@ -140,6 +156,9 @@ def _check_units(script: Script) -> Iterator[Finding]:
     if time and re.fullmatch(r"(12|24|36|48|72|96):00", time.value.text):
         message = f"Slurm reads {time.value.text} as minutes and seconds."
         yield script.finding(UNIT_MISSING, time.line, "time", message, Fix.say(f"write {time.value.text}:00 for hours"))
+    elif time and re.fullmatch(r"(0+:)?0?1:00|0+:0+:(?!00)\d\d|1", time.value.text) and script.launches:
+        message = "The job may run for a minute at most, and importing torch can take that long."
+        yield script.finding(UNIT_MISSING, time.line, "time", message, Fix.say("write HOURS:MINUTES:SECONDS"))
     for name in ("mem", "mem_per_cpu", "mem_per_gpu"):
         option = script.allocation.options.get(name)
         if option and (amount := option.value.number):

@@ -39,6 +39,7 @@ def check_misused_variables(script: Script, use: VariableUse) -> Iterator[Findin
         *_missing_dollars(script, use),
         *_whole_arrays(script, use),
         *_ignored(script, use),
+        *_hidden_from_child(script, use),
     ):
         yield script.finding(VARIABLE_MISUSED, line, name, message, Fix.say(fix))
 
@@ -59,11 +60,24 @@ def _missing_dollars(script: Script, use: VariableUse) -> Iterator[tuple[int, st
         name = text.removeprefix("$(").removesuffix(")")
         if (name in use.assigned and name not in UTILITIES and len(name) > 2) or name in script.scheduler.job_variables:
             yield line, name, f"{text} runs a command of that name, and reads no variable.", f"write ${{{name}}}"
+        elif (found := re.fullmatch(r" *\$?\{?(\w+)\}? *[*+] *\$?\{?\w+\}? *", name)) and found[1] not in UTILITIES:
+            yield line, name, f"{text} runs a command, and computes nothing.", f"write $(({name}))"
+
+
+def _hidden_from_child(script: Script, use: VariableUse) -> Iterator[tuple[int, str, str, str]]:
+    """Find a variable that a further shell reads, as in `bash -c '... $NAME'`, and that is not exported to it."""
+    for name, line in script.unexported_reads.items():
+        is_passed = name in use.exported or re.search(rf"ENV_{name}\b", script.text)
+        # A launcher's empty address has a rule of its own.
+        is_exempt = re.search(rf"^\s*echo\b|(endpoint|addr|_ip)[= ]\W*{name}", script.excerpt(line))
+        if line and not (is_passed or is_exempt or name in use.optional or USUALLY_INHERITED.fullmatch(name)):
+            message = f"Another shell reads {name} here, and it is empty there, because it is not exported."
+            yield line, name, message, f"write export before {name} where it is set"
 
 
 def _whole_arrays(script: Script, use: VariableUse) -> Iterator[tuple[int, str, str, str]]:
     """Find an array of several elements that is read as if it were a plain variable."""
-    pattern = re.compile(r"(\w+)\+?=(\(\s*[^\s()$]+\s+[^\s)])?")
+    pattern = re.compile(r"(\w+)\+?=(\(\s*[^\s()$`]+\s+[^\s)])?")
     assignments = list(filter(None, (pattern.match(text) for _, text in script.nodes("variable_assignment"))))
     arrays = {found[1] for found in assignments if found[2]} - {found[1] for found in assignments if not found[2]}
     arrays -= set(re.findall(r"\bfor +(\w+)", script.text))
@@ -89,11 +103,45 @@ def _ignored(script: Script, use: VariableUse) -> Iterator[tuple[int, str, str, 
                 f"{name} takes a choice of the script's user, and nothing uses it.",
                 "use it, or remove it",
             )
+    for name, line in use.unread.items():
+        holds_options = re.match(rf"""\s*{name}=["'(] *--[a-z]""", script.excerpt(line))
+        if holds_options and _is_for_this_script(script, use, name) and not _has_alternative(name, use):
+            yield line, name, f"{name} holds options, and no command gets them.", f"pass ${name}, or remove it"
+    for name, line in use.only_printed.items():
+        is_setting = re.match(rf"""\s*{name}=["']?\d[\w.-]*["']?\s*(#|$)""", script.excerpt(line))
+        is_set_once = len(re.findall(rf"\b{name}=", script.text)) == 1
+        if is_setting and is_set_once and name not in use.unread and _is_for_this_script(script, use, name):
+            yield line, name, f"The script prints {name}, and gives it to no command.", f"pass ${name}, or remove it"
     for line, text in script.nodes("for_statement"):
         name = text.split()[1]
         is_unread = not re.search(rf"(?<![\w-]){name}\b", text.partition(name)[2]) and name not in use.exported
         if name.isidentifier() and is_unread and not _COUNTS_ROUNDS.fullmatch(name) and name not in use.may_be_read:
             yield line, name, f"Nothing reads {name}, so each round of this loop does the same.", f"use ${name} in it"
+
+
+def _is_for_this_script(script: Script, use: VariableUse, name: str) -> bool:
+    is_exported = name in use.exported or any(name in command.variables.values for command in script.commands)
+    return bool(script.launches) and not script.sourcing_lines and not is_exported
+
+
+def _has_alternative(name: str, use: VariableUse) -> bool:
+    """Tell whether the variable is one of a family, such as DS_Z2 and DS_Z3, from which the script uses another."""
+    return any(other != name and other.split("_")[0] == name.split("_")[0] for other in use.assigned)
+
+
+def check_array_range(script: Script) -> Iterator[Finding]:
+    """Report a job array that leaves out some elements of the shell array from which each task takes one."""
+    array = script.allocation.options.get("array")
+    bounds = re.fullmatch(r"([01])-(\d{1,6})(%\d+)?", array.value.text) if array else None
+    indexed = re.findall(rf"\$\{{(\w+)\[\$?\{{?{script.scheduler.array_variable}\}}?\]", script.text)
+    if not (array and bounds and indexed and script.launches):
+        return
+    name = indexed[0]
+    values = script.launches[0].command.in_shell.variables.values.get(name, [])
+    if all(word.is_known and word.text for word in values) and len(values) > int(bounds[2]) + 1:
+        message = f"{name} has {len(values)} elements, and the job array has tasks only up to {bounds[2]}."
+        fix = Fix.say(f"write --array=0-{len(values) - 1}, unless the others are left out on purpose")
+        yield script.finding(VARIABLE_MISUSED, array.line, name, message, fix)
 
 
 def check_array_job(script: Script, index: int) -> Iterator[Finding]:

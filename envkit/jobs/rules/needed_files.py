@@ -3,20 +3,23 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from envkit.jobs.launchers.script import Command, Launch, Script
+from envkit.jobs.launchers.submitting import submission_of
 from envkit.jobs.launchers.tracing import ACTIVATION_SCRIPT
 from envkit.jobs.programs.reading import find_program
 from envkit.jobs.project import Project, known_ending
 from envkit.jobs.shell.words import Word
 
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".jsonc", ".jsonnet", ".toml", ".gin", ".py", ".cfg", ".ini", ".conf")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".jsonc", ".jsonnet", ".toml", ".gin", ".py", ".cfg", ".ini", ".conf")
 _NAMES_A_CONFIG = re.compile(r"-*(\w*[-_])*(config|cfg|conf|deepspeed|yaml|opt|base|c|recipe|hparams|params)([-_]\w+)*")
 _NAMES_AN_OUTPUT = re.compile(r"(?i)out|save|dump|write|result|log|export|dest|cache|^-o$")
+# Such a file is kept out of the repository, so only the copy from which the job is submitted has it.
+_PRIVATE_SETTINGS = re.compile(r"^\.|secret|credential|\.local\b|\.env$")
 _MAKES_AN_ENVIRONMENT = re.compile(r"venv|virtualenv|uv sync|create")
-_ONLY_READS = ("cd", "source", ".", "echo", "cat", "ls", "chmod", "srun", "bash", "sh")
+_ONLY_READS = ("cd", "source", ".", "echo", "cat", "ls", "chmod", "srun", "sbatch", "bash", "sh")
 
 
 class Kind(Enum):
@@ -24,6 +27,7 @@ class Kind(Enum):
 
     PROGRAM = "program"
     MODULE = "module"
+    JOB_SCRIPT = "job script"
     ACTIVATION_SCRIPT = "activation script"
     SOURCED_FILE = "sourced file"
     CONFIG = "config"
@@ -68,7 +72,8 @@ def _of_command(script: Script, command: Command) -> Iterator[Need]:
     name, texts = command.name, command.texts
     # The shell looks a bare name up on PATH, as in `source activate`. A missing start-up file does no harm.
     if name in ("source", ".") and texts and re.search(r"[./]", texts[0]) and not texts[0].endswith(("rc", "profile")):
-        yield need(Kind.ACTIVATION_SCRIPT if ACTIVATION_SCRIPT.search(texts[0]) else Kind.SOURCED_FILE, texts[0])
+        kind = Kind.ACTIVATION_SCRIPT if ACTIVATION_SCRIPT.search(texts[0]) else Kind.SOURCED_FILE
+        yield replace(need(kind, texts[0]), is_strict=not _PRIVATE_SETTINGS.search(os.path.basename(texts[0])))
     elif name == "cd" and texts and texts[0] != "-":
         yield need(Kind.FOLDER, texts[-1])
     elif ("/" in name or name.endswith(".sh")) and not name.endswith(".py") and not re.search(r"[=\s]", name):
@@ -77,6 +82,10 @@ def _of_command(script: Script, command: Command) -> Iterator[Need]:
         yield from [need(Kind.IMAGE, text) for text in texts if text.endswith((".sif", ".simg"))][:1]
     elif "install" in texts and "-r" in texts[:-1]:
         yield need(Kind.CONFIG, texts[texts.index("-r") + 1])
+    elif texts[:2] in (["env", "create"], ["env", "update"]) and "-f" in texts[:-1]:
+        yield need(Kind.CONFIG, texts[texts.index("-f") + 1])
+    elif name == "sbatch" and (job := submission_of(command).job):
+        yield need(Kind.JOB_SCRIPT, job.text)
     if command.words[0] is command.in_shell.words[0]:
         yield from (need(Kind.OUTPUT_FOLDER, os.path.dirname(path.text)) for path in command.in_shell.outputs)
 
@@ -105,7 +114,7 @@ def _of_launch(script: Script, launch: Launch) -> Iterator[Need]:
         if _NAMES_AN_OUTPUT.search(name):
             continue
         is_config = _NAMES_A_CONFIG.fullmatch(name) if name else not value.text.endswith(".json")
-        if is_config and value.text.endswith(_CONFIG_SUFFIXES):
+        if is_config and value.text.endswith(CONFIG_SUFFIXES):
             yield need(Kind.CONFIG, value, is_strict=name in ("--deepspeed", "--deepspeed_config"))
         elif "/" in value.text or re.search(r"\.[a-z]{2,7}$", value.text):
             yield need(Kind.ARGUMENT, value, is_strict=False)

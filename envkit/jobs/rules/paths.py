@@ -14,11 +14,14 @@ from pathlib import Path
 from envkit.files import list_folder
 from envkit.jobs.launchers.programs import UTILITIES
 from envkit.jobs.launchers.script import Script
-from envkit.jobs.project import as_shown, known_ending
-from envkit.jobs.rules.needed_files import Kind, Need, needed_files
-from envkit.jobs.shell.words import HOME_FOLDER, PLACEHOLDER, SUBMIT_FOLDER, Word, absolute, printable
+from envkit.jobs.project import DATA_FILE, as_shown, known_ending
+from envkit.jobs.rules.needed_files import CONFIG_SUFFIXES, Kind, Need, needed_files
+from envkit.jobs.rules.path_forms import check_path_forms
+from envkit.jobs.shell.words import HOME_FOLDER, PLACEHOLDER, PROJECT_FOLDER, SUBMIT_FOLDER, Word, absolute, printable
+from envkit.jobs.spelling import differ_only_in_digits
 from envkit.rules import Finding, Fix, Severity
 from envkit.rules.shared import FILE_NOT_FOUND, PROGRAM_NOT_FOUND
+from envkit.schedulers.known import SLURM
 from envkit.wording import first_few
 
 # After one of these commands, files may exist that lint does not see.
@@ -26,6 +29,8 @@ _BRINGS_FILES = re.compile(r"git (clone|checkout|pull|submodule)|(cp|rsync|scp|m
 # These are seldom kept in a repository, so their absence from one says little.
 _SELDOM_COMMITTED = (Kind.ACTIVATION_SCRIPT, Kind.IMAGE, Kind.FOLDER, Kind.OUTPUT_FOLDER, Kind.ARGUMENT)
 _SYSTEM_FOLDERS = ("usr", "opt", "var", "etc", "dev", "proc", "sys")
+_TOP_FOLDERS = (*_SYSTEM_FOLDERS, "bin", "lib", "tmp", "home", "mnt", "scratch", "work", "data", "app", "workspace")
+_IN_THE_PROJECT = (SUBMIT_FOLDER, PROJECT_FOLDER)
 _NEAR = 0.75
 _MOST_ENTRIES_COMPARED = 2000
 
@@ -52,14 +57,15 @@ class _Absence:
 def check_paths(script: Script, *, is_program_here: bool) -> PathResults:
     """Check each path. If the job's program is here, the paths that lead nowhere share one warning."""
     results = PathResults()
-    for need in needed_files(script):
+    needs = list(needed_files(script))
+    for need in needs:
         _check(script, need, results)
     if results.elsewhere and is_program_here:
         message = f"The job needs {first_few(list(results.elsewhere))}, which this machine does not have."
         fix = Fix.say("correct the path, or run lint where the job is submitted")
         line = min(results.elsewhere.values())
         results.findings.append(script.finding(FILE_NOT_FOUND, line, "paths", message, fix, "warning"))
-    results.findings += [*_check_logs(script), *_check_own_path(script), *_check_joined_paths(script)]
+    results.findings += [*_check_logs(script), *check_path_forms(script, needs)]
     reported = {finding.subject for finding in results.findings}
     results.findings += [finding for finding in _check_near_misses(script) if finding.subject not in reported]
     return results
@@ -71,7 +77,7 @@ def _check(script: Script, need: Need, results: PathResults) -> None:
         absolute(need.path, need.folder),
         printable(need.path),
     )
-    is_relative, is_contained = full.startswith(SUBMIT_FOLDER), need.command.place.may_see_other_files
+    is_relative, is_contained = full.startswith(_IN_THE_PROJECT), need.command.place.may_see_other_files
 
     def report(message: str, fix: str, severity: Severity = "warning") -> None:
         rule = PROGRAM_NOT_FOUND if need.kind in (Kind.PROGRAM, Kind.MODULE) else FILE_NOT_FOUND
@@ -84,7 +90,12 @@ def _check(script: Script, need: Need, results: PathResults) -> None:
         if need.is_strict:
             report(f"The shell does not expand this ~, so {shown} is not found.", "write $HOME in place of ~", "error")
     elif found:
-        if full == need.path or is_contained or script.sourcing_lines or need.kind in _SELDOM_COMMITTED:
+        if need.kind in _SELDOM_COMMITTED:
+            return
+        if fault := _misplaced(need, found.path):
+            report(fault, f"write the path that leads to {as_shown(found.path)}")
+            return
+        if full == need.path or is_contained or script.sourcing_lines:
             return
         if need.folder == HOME_FOLDER and script.scheduler.starts_at_home and need.kind is Kind.PROGRAM:
             message = f"A {script.scheduler.name} job starts in your home folder, where there is no {shown}."
@@ -107,6 +118,8 @@ def _check(script: Script, need: Need, results: PathResults) -> None:
     elif need.kind is Kind.OUTPUT_FOLDER:
         if is_relative and need.project.places(need.path, need.folder) and need.project.index.has_python:
             report(f"The folder {shown} does not exist, so the shell does not run this command.", f"mkdir -p {shown}")
+    elif need.kind is Kind.ARGUMENT and (meant := _named_elsewhere(script, need)):
+        report(f"The project nowhere else names {os.path.basename(shown)}.", f"did you mean {meant}?")
     elif need.kind is not Kind.ARGUMENT and not is_contained:
         # A relative path below a folder that is itself missing says nothing new.
         is_own_fact = full == need.path or (is_relative and need.kind in (Kind.ACTIVATION_SCRIPT, Kind.IMAGE))
@@ -114,10 +127,49 @@ def _check(script: Script, need: Need, results: PathResults) -> None:
             results.elsewhere.setdefault(shown, need.line)
 
 
+def _misplaced(need: Need, namesake: Path) -> str | None:
+    """Return why a path that starts at a known folder misses the project's file of that name."""
+    root, shown = need.project.index.root, printable(need.path)
+    if need.path.startswith(PROJECT_FOLDER) and need.project.places(need.path, need.folder):
+        return f"This path leads to {os.path.normpath(shown)}, where the project has no such file."
+    if need.command.place.may_see_other_files:
+        return None
+    if Path(f"{root}{need.path}") == namesake and need.path.split("/")[1] not in _TOP_FOLDERS:
+        return f"With its leading slash, {shown} starts at the root of the file system, and not in the project."
+    places = need.project.places_in_copy(need.path, need.folder)
+    is_absolute = not absolute(need.path, need.folder).startswith(_IN_THE_PROJECT)
+    if places and is_absolute and namesake not in places and (need.is_strict or "/" in need.path):
+        # A folder for a job's data often has the project's name too, and the project is then somewhere below it.
+        inside = places[-1].relative_to(root)
+        is_inner_folder = namesake.parts[-len(inside.parts) - 1 :] == (root.name, *inside.parts)
+        if not is_inner_folder and (len(inside.parts) == 1 or list_folder(root / inside.parts[0])):
+            return f"The path leads to {inside} in a copy of this project, which has no such file."
+    entered = known_ending(need.folder)[-1:]
+    is_bare_program = need.kind is Kind.PROGRAM and re.fullmatch(r"[\w-]+\.py", need.path)
+    # A copy of the project may have any name, but its folders keep theirs.
+    is_elsewhere = namesake.parent not in (root, *need.project.submit_folders) and [namesake.parent.name] != entered
+    if entered and not places and is_absolute and is_bare_program and is_elsewhere:
+        return f"The job runs in a folder {entered[0]}, but the project has {shown} in {as_shown(namesake.parent)}."
+    return None
+
+
+def _named_elsewhere(script: Script, need: Need) -> str | None:
+    """Return the data file of nearly this name that the rest of the project mentions, if it never mentions this one."""
+    name = os.path.basename(need.path)
+    if not DATA_FILE.fullmatch(name):
+        return None
+    names = need.project.index.file_names_outside(Path(os.path.abspath(script.sources[0].path)))
+    close = [] if name in names else difflib.get_close_matches(name, names, 2, 0.93)
+    is_numbered_variant = close and differ_only_in_digits(close[0], name)
+    return close[0] if len(close) == 1 and not is_numbered_variant and close[0] not in script.text else None
+
+
 def _lacks_permission(script: Script, need: Need, path: Path) -> bool:
     is_run_directly = need.path == need.command.name and not {"bash", "sh"} & {
         c.name for c in script.commands if c.in_shell is need.command.in_shell
     }
+    # A runner such as uv gives a Python file to Python.
+    is_run_directly &= set(need.command.place.through) <= {"srun", "mpirun", "nohup"} and not script.unparsed_line
     may_be_changed = any(command.name == "chmod" for command in script.commands)
     return need.kind is Kind.PROGRAM and is_run_directly and not may_be_changed and not os.access(path, os.X_OK)
 
@@ -139,7 +191,7 @@ def _may_have_changed(script: Script, need: Need) -> bool:
 
 def _absence(need: Need) -> _Absence:
     places = need.project.places(need.path, need.folder)
-    if absolute(need.path, need.folder).startswith(SUBMIT_FOLDER) and places:
+    if absolute(need.path, need.folder).startswith(_IN_THE_PROJECT) and places:
         root = need.project.index.root
         parents = [
             place.parent for place in places if place.parent.is_relative_to(root) and os.path.isdir(place.parent)
@@ -169,7 +221,9 @@ def _folders_of_a_copy(need: Need) -> list[Path]:
     if need.path.startswith(("/etc/", "/usr/", "/opt/")):
         return []
     is_at_top = is_bare or ending[-2:-1] == [index.root.name]
-    return [*filter(os.path.isdir, index.ending_with(ending[-2:-1])), *([index.root] if is_at_top else [])]
+    in_copy = [place.parent for place in need.project.places_in_copy(need.path, need.folder)]
+    folders = [*in_copy, *index.ending_with(ending[-2:-1]), *([index.root] if is_at_top else [])]
+    return list(filter(os.path.isdir, folders))
 
 
 def _absence_in_project(need: Need, parents: Sequence[Path], *, is_exact: bool) -> _Absence:
@@ -180,11 +234,14 @@ def _absence_in_project(need: Need, parents: Sequence[Path], *, is_exact: bool) 
     for parent in parents:
         if similar := _similar_entry(parent, name):
             is_only_a_hint = need.kind in _SELDOM_COMMITTED
-            if is_only_a_hint and re.sub(r"\d", "", similar) == re.sub(r"\d", "", name):
+            if is_only_a_hint and differ_only_in_digits(similar, name):
                 # Runs and checkpoints are numbered, and only some of them are kept.
                 return _Absence()
             return _Absence(folder=parent, similar=similar, is_exact=is_exact and not is_only_a_hint)
     namesakes = index.ending_with([name]) if suffix else []
+    if suffix in CONFIG_SUFFIXES and len(ending) > 2 and not namesakes:
+        # The config that was meant may have the name of what the path takes for its folder.
+        namesakes = index.ending_with([ending[-3], f"{ending[-2]}{suffix}"])
     moved = str(as_shown(namesakes[0])) if len(namesakes) == 1 else None
     if need.kind in _SELDOM_COMMITTED or not index.has_python:
         return _Absence(similar=moved if is_exact and need.kind is Kind.ARGUMENT and len(ending) > 1 else None)
@@ -223,38 +280,16 @@ def _check_logs(script: Script) -> Iterator[Finding]:
         elif scheduler.needs_shebang and option.value.text.endswith("/"):
             message = "This is a folder, so Slurm cannot open it as the job's log."
             yield script.finding(FILE_NOT_FOUND, option.line, folder, message, Fix.say("add a name such as %j.out"))
+        elif scheduler is SLURM and re.search(r"%[jJAa]", folder):
+            message = f"The folder {folder} differs for each job, so it does not exist. {scheduler.without_log_folder}"
+            fix = Fix.say("put the pattern in the file's name")
+            yield script.finding(FILE_NOT_FOUND, option.line, folder, message, fix, "warning")
         elif folder and places and not any(map(os.path.isdir, places)) and not script.is_embedded:
             is_for_this_machine = not folder.startswith("/") or _telling_folder(places[0])
             if is_for_this_machine:
                 message = f"The folder {folder} for the job's log does not exist. {scheduler.without_log_folder}"
                 fix = Fix.run("mkdir", "-p", folder, intro="before you submit, and not inside the script")
                 yield script.finding(FILE_NOT_FOUND, option.line, folder, message, fix, "warning")
-
-
-def _check_own_path(script: Script) -> Iterator[Finding]:
-    """Report a job script that looks for other files beside itself. The scheduler runs a copy of it."""
-    variable, source = script.scheduler.submit_folder_variable, script.sources[0]
-    if not script.is_batch_job or re.search(
-        rf"{variable}|scontrol show job|(?m:^[^#\n]*\bsbatch\b.*\$\{{?(0|BASH_SOURCE))", source.text
-    ):
-        return
-    for line, text in script.nodes("command_substitution"):
-        if line <= len(source.lines) and re.search(r"dirname\b.*\$\{?(0\b|BASH_SOURCE)", text):
-            message = f"{script.scheduler.name} runs a copy of the script, so this is its spool folder, and not yours."
-            yield script.finding(FILE_NOT_FOUND, line, "$0", message, Fix.say(f"start from ${variable}"), "warning")
-            return
-
-
-def _check_joined_paths(script: Script) -> Iterator[Finding]:
-    """Report a path that has a whole absolute path in its middle, as in `../$SLURM_SUBMIT_DIR`."""
-    joined = re.compile(f"[\\w.{HOME_FOLDER}{SUBMIT_FOLDER}]/+[{HOME_FOLDER}{SUBMIT_FOLDER}]")
-    for command in script.commands:
-        word = next((word for word in command.words if joined.search(word.text)), None)
-        if word and command.name != "echo" and ":" not in word.text:
-            message = "A variable in this path holds an absolute path already, so nothing may stand before it."
-            fix = Fix.say("start the path with that variable")
-            yield script.finding(FILE_NOT_FOUND, word.line or command.line, "path", message, fix, "warning")
-            return
 
 
 def _check_near_misses(script: Script) -> Iterator[Finding]:

@@ -10,10 +10,11 @@ from pathlib import Path
 from envkit.environment.import_path import ModuleFinder
 from envkit.jobs.installed import Installed
 from envkit.jobs.launchers.script import Launch
-from envkit.jobs.programs.modules import Module, imports_of, source_in
+from envkit.jobs.programs.modules import Import, Module, imports_of, source_in
 from envkit.jobs.programs.reading import Program
 from envkit.jobs.project import FileIndex, as_shown
 from envkit.jobs.sources import LintedFile
+from envkit.packages.well_known import WELL_KNOWN_MODULES
 from envkit.rules import Finding, Fix, Severity
 from envkit.rules.shared import MODULE_NOT_FOUND, PROGRAM_SYNTAX
 
@@ -90,7 +91,7 @@ def check_own_imports(
         on_path = any(source_in(folder, name) or os.path.isdir(folder / name) for folder in program.import_path)
         if one.level:
             message = "A relative import fails in a program that is started by its path."
-        elif not on_path and not is_installable and module.path.is_relative_to(index.root / name) and not may_set_path:
+        elif not on_path and not is_installable and not may_set_path and _is_at_top(one, module, index.root):
             message = f"Python puts the program's own folder on its path, and not the project's, so it finds no {name}."
             severity = "warning"
         else:
@@ -100,6 +101,13 @@ def check_own_imports(
             MODULE_NOT_FOUND, one.line, name or ".", message, Fix.say(f"start it with -m {dotted}"), severity
         )
         return
+
+
+def _is_at_top(one: Import, importer: Module, root: Path) -> bool:
+    """Tell whether an import means a package in the project's top folder, and not an installed one of that name."""
+    package, dot, _ = one.module.partition(".")
+    is_there = source_in(root, one.module if dot else f"{package}.{one.attribute}") if dot or one.attribute else None
+    return importer.path.is_relative_to(root / package) or bool(is_there and package not in WELL_KNOWN_MODULES)
 
 
 def _source(module: Module) -> LintedFile:

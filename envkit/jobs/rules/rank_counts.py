@@ -1,5 +1,6 @@
 """Checking that a launcher starts one rank for each GPU of the job."""
 
+import math
 from collections.abc import Iterator
 
 from envkit.jobs.launchers.names import Launcher
@@ -7,8 +8,9 @@ from envkit.jobs.launchers.script import Spawner
 from envkit.jobs.launchers.topology import AccelerateMode, chosen_gpus
 from envkit.jobs.rules.accelerate_config import ACCELERATE_PROCESS_COUNT, one_process_message, process_count_message
 from envkit.jobs.rules.context import LaunchContext
+from envkit.jobs.shell.options import find_argument
 from envkit.rules import Family, Finding, Fix, Rule, Severity
-from envkit.rules.shared import TOO_FEW_CPUS
+from envkit.rules.shared import BAD_ARGUMENTS, TOO_FEW_CPUS
 from envkit.wording import counted
 
 MORE_PROCS_THAN_GPUS = Rule(
@@ -34,6 +36,7 @@ GPU_OUTSIDE_JOB = Rule(
     harm="Where a job's GPUs are numbered from 0, the program sees too few. Elsewhere it takes another job's GPU.",
     remedy="Leave the variable to the scheduler.",
 )
+_MODEL_PARALLEL_SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
 
 
 def check_cpus(context: LaunchContext) -> Iterator[Finding]:
@@ -55,6 +58,20 @@ def check_chosen_gpus(context: LaunchContext) -> Iterator[Finding]:
         yield context.finding(GPU_OUTSIDE_JOB, message, fix, line=variable.line)
 
 
+def check_model_parallelism(context: LaunchContext) -> Iterator[Finding]:
+    """Check that Megatron can divide the ranks into whole copies of the model."""
+    ranks = context.topology.world_size
+    sizes = [find_argument(context.arguments, name) for name in _MODEL_PARALLEL_SIZES]
+    given = [size for size in sizes if size and size.value.number]
+    per_copy = math.prod(size.value.number or 1 for size in given)
+    if ranks and ranks % per_copy and not context.launch.place.is_wrapped:
+        message = (
+            f"One copy of the model needs {per_copy} ranks, and the job has {ranks}, which is no multiple of that."
+        )
+        fix = Fix.say("change the tensor, pipeline or context parallel size, or the number of GPUs")
+        yield context.finding(BAD_ARGUMENTS, message, fix, line=given[0].line, severity="warning")
+
+
 def check_rank_counts(context: LaunchContext) -> Iterator[Finding]:
     launch, topology, step = context.launch, context.topology, context.launch.place.step
     nodes, ranks, total, gpus = topology.nodes, topology.ranks_per_node, topology.total_ranks, step.gpus_per_node
@@ -71,8 +88,10 @@ def check_rank_counts(context: LaunchContext) -> Iterator[Finding]:
     elif ranks and (hidden := _too_few_visible_gpus(context, ranks)):
         yield hidden
     elif gpus and ranks and ranks > gpus:
-        # With --exclusive, the job gets all GPUs of a node, which may be more than it asks for.
-        severity: Severity = "warning" if step.options.get("exclusive") or launch.situation.uncertain else "error"
+        # With --exclusive, the job gets all GPUs of a node, which may be more than it asks for. And a site that does
+        # not confine its jobs lets CUDA_VISIBLE_DEVICES name any GPU.
+        may_have_more = step.options.get("exclusive") or len(chosen_gpus(launch) or ()) >= ranks
+        severity: Severity = "warning" if may_have_more or launch.situation.uncertain else "error"
         message = (
             f"The launcher starts {ranks} ranks on each node, but the job asks for {counted(gpus, 'GPU')} on each."
         )

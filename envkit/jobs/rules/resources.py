@@ -1,12 +1,12 @@
 """Checking that what a job asks for fits what its commands use."""
 
-import itertools
 import re
 from collections.abc import Iterator
 
 from envkit.jobs.launchers.script import Script, Spawner
 from envkit.jobs.rules.context import LaunchContext
 from envkit.jobs.rules.rank_counts import GPUS_LEFT_IDLE, MORE_PROCS_THAN_GPUS
+from envkit.jobs.shell.options import candidates
 from envkit.jobs.shell.words import Word
 from envkit.rules import Family, Finding, Fix, Rule
 from envkit.schedulers.known import SLURM
@@ -100,12 +100,11 @@ def _check_gpu_request(context: LaunchContext) -> Iterator[Finding]:
 
 def _check_counts_in_arguments(context: LaunchContext) -> Iterator[Finding]:
     """Compare the program's own options for its GPUs and nodes, such as Lightning's, with the job's."""
-    allocation, words = context.script.allocation, [*context.arguments, Word()]
+    allocation = context.script.allocation
     if allocation.options.get("exclusive"):
         return
-    for word, following in itertools.pairwise(words):
-        name, equals, attached = word.text.partition("=")
-        count = Word.at(attached if equals else following.text if name.startswith("-") else "", 0).number or 0
+    for word, name, value, _ in candidates(context.arguments):
+        count = Word.at(value if "=" in word.text or name.startswith("-") else "", 0).number or 0
         gpus = (allocation.gpus_per_node or 0) * (allocation.nodes or 1)
         if (
             _COUNTS_GPUS.fullmatch(name)

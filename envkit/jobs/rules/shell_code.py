@@ -70,7 +70,7 @@ def check_file_format(script: Script) -> Iterator[Finding]:
 
 
 def _needs_shebang(script: Script) -> bool:
-    return script.scheduler.needs_shebang and bool(script.directives.active or script.directives.late)
+    return script.scheduler.needs_shebang and script.directives.are_present
 
 
 def check_syntax(source: LintedFile) -> Iterator[Finding]:
@@ -167,6 +167,14 @@ def _check_cut_commands(script: Script) -> Iterator[Finding]:
     for origin in filter(None, (launch.place.origin for launch in script.launches)):
         first, last = origin.first_line, origin.last_line
         following = script.excerpt(last + 1).strip()
+        if following.startswith("#") and script.excerpt(last).endswith("\\"):
+            resumed = next(line for line in itertools.count(last + 1) if script.excerpt(line).lstrip()[:1] != "#")
+            if indentation(resumed) > indentation(first) and re.match(
+                r"""\s*(["']?\$|\w+=)""", script.excerpt(resumed)
+            ):
+                message = f"A comment ends the command, so {script.describe_line(resumed)} is no part of it."
+                fix = Fix.say("move the comment above the command")
+                yield script.finding(BROKEN_LINE_CONTINUATION, last + 1, "#", message, fix, "warning")
         is_aligned = indentation(first) < indentation(last + 1) and (
             first == last or indentation(last) == indentation(last + 1)
         )
@@ -185,11 +193,16 @@ def _check_swallowed_commands(script: Script) -> Iterator[Finding]:
     for launch in script.launches:
         arguments = launch.options.rest
         for before, word in itertools.pairwise(arguments):
-            starts_line = word.line == before.line + 1 and script.excerpt(word.line).startswith(word.text[:2])
-            if starts_line and _NEXT_COMMAND.match(script.excerpt(word.line)) and before.text != "--":
+            is_continued = word.line in _lines_of(launch.command)[1:] and word.line != before.line
+            if (
+                is_continued
+                and script.excerpt(word.line).startswith(word.text[:2])
+                and _NEXT_COMMAND.match(script.excerpt(word.line))
+                and before.text != "--"
+            ):
                 message = "The backslash makes the whole next line further arguments of this command."
                 fix = Fix.say("remove the backslash at the end of this line")
-                yield script.finding(BROKEN_LINE_CONTINUATION, before.line, "\\", message, fix, "warning")
+                yield script.finding(BROKEN_LINE_CONTINUATION, word.line - 1, "\\", message, fix, "warning")
 
 
 def _check_conda(script: Script) -> Iterator[Finding]:

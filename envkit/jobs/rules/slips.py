@@ -1,14 +1,15 @@
 """Shell code that is valid, and does something else than its author meant."""
 
 import difflib
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from envkit.jobs.launchers.programs import UTILITIES, is_known_program
+from envkit.jobs.launchers.programs import SUBMITTERS, UTILITIES, is_known_program
 from envkit.jobs.launchers.script import Command, Script
 from envkit.jobs.rules.shell_code import SCRIPT_SYNTAX
-from envkit.jobs.shell.words import UNKNOWN
+from envkit.jobs.shell.words import UNKNOWN, printable
 from envkit.rules import Family, Finding, Fix, Rule, Severity
 from envkit.rules.shared import PROGRAM_NOT_FOUND
 
@@ -21,7 +22,12 @@ BACKGROUND_WITHOUT_WAIT = Rule(
     remedy="Put `wait` at the end of the script, or remove the `&`.",
 )
 
-_STATEMENTS = "command declaration_command variable_assignment if_statement elif_clause for_statement ERROR".split()
+_STATEMENTS = """command declaration_command variable_assignment if_statement elif_clause for_statement
+    compound_statement ERROR""".split()
+_LEFT_TO_FILL_IN = re.compile(
+    r"(?i)(^|[=/])(path[/_]to|your[_-]?(user\w*|name|\w*id|path|project)|<\w+>(?=/))(/|_\w+/|$)"
+)
+_NO_ASSIGNMENTS = ("nohup", "nice", "timeout", "mpirun", "exec")
 _LONGEST_LINE = 2000
 _COMMON_COMMANDS = "python python3 srun source module export conda torchrun deepspeed accelerate mpirun mkdir".split()
 
@@ -55,6 +61,37 @@ _SLIPS = (
         "write :- in place of the colon",
         "warning",
     ),
+    _Slip(r"\{\{\s*$", "The shell takes {{ for the name of a command.", "write { and } once", "warning"),
+    _Slip(
+        r"""(export +)?[A-Za-z_]\w*=[\w./-]+ +--?[a-z]""",
+        "The value ends at the first space, and the shell runs the rest as a command.",
+        "put the whole value in double quotes",
+        "warning",
+    ),
+    _Slip(
+        r"""(export +)?[A-Za-z_]\w*-[\w-]*=""",
+        "A variable's name cannot have a dash.",
+        "write _ in place of the dash",
+        "warning",
+    ),
+    _Slip(
+        r"""for +\w+ +in +(\{(\$\S+\.\.\S+|\d+\.\.\$\S+|\d+-\d+|\d+\.\.\.\d+)\}|"\w[\w.-]*( \w[\w.-]*)+") *(;|$)""",
+        "The shell makes one word of this, so the loop runs once.",
+        "list the words without quotes, or write $(seq FIRST LAST)",
+        "warning",
+    ),
+    _Slip(
+        r"""(?!awk|echo|sed)[^'#]*(?<!\\)\$[1-9]\d""",
+        "$10 is the first argument followed by a 0.",
+        "write ${10}, and likewise for later arguments",
+        "warning",
+    ),
+    _Slip(
+        r"(readarray|mapfile) .*-t?d *[^ ]*[,:;| ].* <<<",
+        "A here-string ends in a newline, which stays in the last item.",
+        "write IFS=, read -r -a NAME <<< ...",
+        "warning",
+    ),
     _Slip(r"for +\$", "A loop takes its variable's name without a $.", "remove the $"),
     _Slip(
         r"""(el)?if +(\[\[?[$"\w-]|\[ .*[^\s\]]\] *(;|$)(?<!\]\]))""",
@@ -69,7 +106,7 @@ _SLIPS = (
         "warning",
     ),
     _Slip(
-        r"""((declare|local) +(-\w+ +)?)?(\w+=[(\[]|for +\w+ +in +\[?) *("[^",]*"|'[^',]*'|[\w.-]+), +\S""",
+        r"""((declare|local) +(-\w+ +)?)?(\w+ ?= ?[(\[]|for +\w+ +in +\[?) *("[^",]*"|'[^',]*'|[\w.-]+), +\S""",
         "The shell separates the items of a list by spaces alone, so each comma becomes a part of its item.",
         "remove the commas",
         "warning",
@@ -89,37 +126,33 @@ def check_slips(script: Script) -> Iterator[Finding]:
         code = script.excerpt(line).strip()[:_LONGEST_LINE]
         first_word = code.partition(" ")[0]
         starts_line = code.startswith(text.partition("\n")[0].strip()[:3])
-        slip = next((slip for slip in _SLIPS if re.match(slip.pattern, code)), None) if starts_line else None
         # In `echo = done`, the first word is a command.
-        if slip and (first_word not in UTILITIES or first_word in ("export", "source", "declare")):
-            severity: Severity = slip.severity if line <= last_reached else "warning"
-            yield script.finding(SCRIPT_SYNTAX, line, first_word, slip.message, Fix.say(slip.fix), severity)
+        if starts_line and (first_word not in UTILITIES or first_word in ("export", "source", "declare")):
+            for number, slip in enumerate(slip for slip in _SLIPS if re.match(slip.pattern, code)):
+                severity: Severity = slip.severity if line <= last_reached else "warning"
+                subject = f"{first_word} ({number + 1})" if number else first_word
+                yield script.finding(SCRIPT_SYNTAX, line, subject, slip.message, Fix.say(slip.fix), severity)
     for command in script.commands:
         yield from _check_name(script, command)
         yield from _check_typography(script, command)
-    yield from _check_exit_statuses(script)
+        yield from _check_literal_words(script, command)
+    yield from _check_getopts(script)
     yield from _check_background(script)
 
 
-def _check_exit_statuses(script: Script) -> Iterator[Finding]:
-    """Report a `STATUS=$?` that can only ever get 0."""
-    stops_on_error, previous = bool(re.match(r"#!.* -\w*e", script.sources[0].text)), ""
-    code = re.sub(r"\\\n", " \0", script.sources[0].text)
-    number = 0
-    for line in code.split("\n"):
-        number += 1 + line.count("\0")
-        if setting := re.match(r"\s*set +(?:[-+]\w+ +)*([-+])[a-df-z]*e", line):
-            stops_on_error = setting[1] == "-"
-        if found := re.match(r"(\w+)=\$\?\s*(#.*)?$", line):
-            if re.match(r"(echo|set|date)\b[^|&]*$|\w+=\$\(date\b", previous):
-                message = f"{found[1]} gets the status of the line above it, which is not the command that matters."
-                yield script.finding(SCRIPT_SYNTAX, number, found[1], message, Fix.say("move this line up"), "warning")
-            elif stops_on_error and not re.search(r"\|\||&&|^(fi|done|\})\b", previous):
-                message = f"Under set -e, a failure ends the script before {found[1]} is set, so it is always 0."
-                fix = Fix.say(f"write {found[1]}=0 before the command, and end the command with || {found[1]}=$?")
-                yield script.finding(SCRIPT_SYNTAX, number, found[1], message, fix, "warning")
-        if line.strip() and not line.lstrip().startswith("#"):
-            previous = line.strip()
+def _check_getopts(script: Script) -> Iterator[Finding]:
+    """Compare the letters that `getopts` is given with the branches that handle them."""
+    for line, text in script.nodes("while_statement"):
+        if not (found := re.match(r"""while +getopts +["']?([\w:]+)""", text)):
+            continue
+        for letter, branch in re.findall(r"(?ms)^\s*(\w) *\)(.*?);;", text):
+            if letter not in found[1]:
+                message, fix = f"getopts is not told of -{letter}, and refuses it.", f"add {letter} to {found[1]}"
+            elif "OPTARG" in branch and f"{letter}:" not in found[1]:
+                message, fix = f"getopts gives -{letter} no value, so OPTARG is empty.", f"write {letter}: in its list"
+            else:
+                continue
+            yield script.finding(SCRIPT_SYNTAX, line, f"-{letter}", message, Fix.say(fix), "warning")
 
 
 def _check_name(script: Script, command: Command) -> Iterator[Finding]:
@@ -131,6 +164,12 @@ def _check_name(script: Script, command: Command) -> Iterator[Finding]:
         message = "These words are quoted, so they are all taken as the name of one program."
         fix = Fix.say("remove the quotes, or give the words to bash -c; start a comment with #")
         yield script.finding(PROGRAM_NOT_FOUND, command.in_shell.first_line, "quotes", message, fix, "warning")
+    if command.place.through[-1:] == ("srun",) and re.match(r"[A-Za-z_]\w*=", name):
+        message, fix = "srun takes this assignment for the name of a program.", Fix.say("put it before srun")
+        yield script.finding(PROGRAM_NOT_FOUND, command.line, "assignment", message, fix, "warning")
+    if re.fullmatch(r"[A-Z][a-z]+( [A-Za-z,.:]+){2,}", script.excerpt(command.line).strip()) and name != "Rscript":
+        message, fix = "The shell runs this sentence as a command.", Fix.say("start the line with #")
+        yield script.finding(PROGRAM_NOT_FOUND, command.line, name, message, fix, "warning")
     if not re.fullmatch(r"[A-Za-z]{4,12}3?", name) or name in (*_COMMON_COMMANDS, *UTILITIES):
         return
     if is_known_program(command.words[0]):
@@ -147,6 +186,28 @@ def _check_typography(script: Script, command: Command) -> Iterator[Finding]:
         if re.match("-?[\u2010-\u2015\u2212]-?[A-Za-z]|(-*[\\w-]+=)?[\u2018\u201c\u201d]|\u00a0", word.text):
             message = "This line has a typographic dash, quote or space, which the shell takes for a letter."
             yield script.finding(SCRIPT_SYNTAX, word.line, "character", message, Fix.say("type it again"), "warning")
+
+
+def _check_literal_words(script: Script, command: Command) -> Iterator[Finding]:
+    """Report a word that something was expected to fill in or to act on, and that stays as it is."""
+    takes_any_text = command.name in ("echo", "printf", "sed", "date", "git", "grep", "ssh", *SUBMITTERS)
+    is_outermost = command.words[0] is command.in_shell.words[0]
+    for before, word in itertools.pairwise(command.words):
+        if word.text in ("else", "fi", "done") and script.excerpt(word.line).strip() == word.text:
+            message, fix = f"The backslash above makes {word.text} an argument.", "remove that backslash"
+        elif takes_any_text:
+            continue
+        elif command.name in UTILITIES and re.search(r"(?<![%+])%[jxA]\b", word.text) and "/" in word.text:
+            message, fix = "Only Slurm replaces %j and the like, in the names of logs.", "write $SLURM_JOB_ID for %j"
+        elif is_outermost and _LEFT_TO_FILL_IN.search(word.text):
+            message, fix = f"{printable(word.text)[:100]} looks like a placeholder.", "put the real path in its place"
+        elif before is command.words[0] and command.name in _NO_ASSIGNMENTS and re.match(r"[A-Z]\w*=", word.text):
+            message = f"{command.name} takes this assignment for the name of a program."
+            fix = f"put the assignment before {command.name}"
+        else:
+            continue
+        yield script.finding(SCRIPT_SYNTAX, word.line or command.line, "word", message, Fix.say(fix), "warning")
+        return
 
 
 def _check_background(script: Script) -> Iterator[Finding]:

@@ -1,11 +1,15 @@
 """Checking that each variable which a script reads has been set."""
 
 import difflib
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
 from envkit.jobs.launchers.script import LINES_PER_FILE, Script
 from envkit.jobs.launchers.variable_use import VariableUse
+from envkit.jobs.programs.reading import Program
+from envkit.jobs.rules.context import LaunchContext
+from envkit.jobs.spelling import is_one_slip
 from envkit.rules import Family, Finding, Fix, Rule, Severity
 
 VARIABLE_NEVER_SET = Rule(
@@ -25,6 +29,16 @@ USUALLY_INHERITED = re.compile(
     r"|MASTER_(ADDR|PORT)|WORLD_SIZE|_"
 )
 _NEAR = 0.84
+_OF_LAUNCHERS = ("LOCAL_RANK", "RANK", "WORLD_SIZE")
+# The variables that sbatch sets only for a job that has one of these options.
+_SET_ONLY_WITH = {
+    "SLURM_CPUS_PER_GPU": ("cpus_per_gpu",),
+    "SLURM_CPUS_PER_TASK": ("cpus_per_task", "tres_per_task"),
+    "SLURM_GPUS": ("gpus",),
+    "SLURM_GPUS_PER_NODE": ("gpus_per_node",),
+    "SLURM_GPUS_PER_TASK": ("gpus_per_task", "tres_per_task"),
+    "SLURM_NTASKS_PER_NODE": ("ntasks_per_node",),
+}
 
 
 def check_unset_variables(script: Script, use: VariableUse) -> Iterator[Finding]:
@@ -32,10 +46,57 @@ def check_unset_variables(script: Script, use: VariableUse) -> Iterator[Finding]
     # A variable that is only printed does no harm, so another line that reads it is preferred.
     reads.sort(key=lambda read: (not _only_prints(script, read.line), -read.line))
     for name, line in {read.name: read.line for read in reads}.items():
-        if name in use.first_set:
+        if name in use.first_set and not _is_set_by_a_later_script(script, use, name, line):
             yield from _check_order(script, use, name, line)
         elif name not in script.scheduler.job_variables:
             yield from _report_never_set(script, use, name, line)
+        elif not _only_prints(script, line):
+            yield from _check_option_of_variable(script, name, line)
+
+
+def _check_option_of_variable(script: Script, name: str, line: int) -> Iterator[Finding]:
+    """Report a variable that Slurm sets only if the job has a certain option."""
+    options, asked = _SET_ONLY_WITH.get(name, ()), script.allocation.options
+    if options and script.is_batch_job and not asked.incomplete and not asked.get(*options):
+        option = f"--{options[0].replace('_', '-')}"
+        # The option may be given on the command line, and a comment or the submitting script then shows it.
+        is_given_elsewhere = option in script.text or script.project.index.is_submitted(script.sources[0].path.name)
+        if not is_given_elsewhere:
+            message = f"Slurm sets {name} only if the job has {option}, so it is empty."
+            fix = Fix.say(f"add #SBATCH {option}=N, or write ${{{name}:-N}}")
+            yield script.finding(VARIABLE_NEVER_SET, line, name, message, fix, "warning")
+
+
+def check_required_variables(context: LaunchContext, program: Program, use: VariableUse) -> Iterator[Finding]:
+    """Report an `os.environ[NAME]` that always runs, if nothing sets that variable."""
+    script = context.script
+    if script.sourcing_lines or program.findall("dotenv"):
+        return
+    for name in program.required_variables:
+        is_inherited = USUALLY_INHERITED.fullmatch(name) or name in script.project.index.variables_set
+        may_be_set = name in use.first_set or program.findall(rf"""["']{name}["'](?:\] *=|,| in )""")
+        if name in _OF_LAUNCHERS and not may_be_set and _runs_alone(context):
+            message, fix = f"The program reads {name}, which only a launcher sets.", "start it with torchrun"
+        elif not is_inherited and not may_be_set and script.is_batch_job:
+            message = f"The program reads the variable {name}, which nothing in the script or the project sets."
+            fix = f"export {name} before this line"
+        else:
+            continue
+        yield script.finding(VARIABLE_NEVER_SET, context.launch.line, name, message, Fix.say(fix), "warning")
+
+
+def _runs_alone(context: LaunchContext) -> bool:
+    return not (context.launch.launcher or context.launch.place.is_wrapped)
+
+
+def _is_set_by_a_later_script(script: Script, use: VariableUse, name: str, line: int) -> bool:
+    """Tell whether only another script sets the variable, and the job script starts none above this line."""
+    if use.first_set[name] <= LINES_PER_FILE:
+        return False
+    before = itertools.takewhile(lambda command: command.line < LINES_PER_FILE, script.commands)
+    starts = [command.line for command in before if command.name in ("source", ".")]
+    has_functions = any(start < line for start, _ in script.nodes("function_definition"))
+    return bool(starts) and line <= starts[0] and not has_functions
 
 
 def _only_prints(script: Script, line: int) -> bool:
@@ -53,6 +114,8 @@ def _report_never_set(script: Script, use: VariableUse, name: str, line: int) ->
         may_be_set = script.sourcing_lines or name in index.variables_set or USUALLY_INHERITED.fullmatch(name)
         if _near_match(name, [unread]) and not (may_be_set or unread in use.exported or _only_prints(script, line)):
             severity = "error"
+    elif (meant := _near_match(name, use.assigned)) and _is_one_slip(name, meant) and name not in index.variables_set:
+        message, fix = f"Nothing sets {name}, and the script has a variable {meant}.", f"write ${meant}"
     elif USUALLY_INHERITED.fullmatch(name) or script.sourcing_lines:
         return
     elif start := next((other for other in use.assigned if name.startswith(f"{other}_") and name[-1].islower()), None):
@@ -76,6 +139,11 @@ def _near_match(name: str, names: Iterable[str]) -> str | None:
     return by_spelling[close[0]] if close else None
 
 
+def _is_one_slip(name: str, meant: str) -> bool:
+    """Tell whether a name that no login sets differs from another only by case, or by one letter."""
+    return not USUALLY_INHERITED.fullmatch(name) and is_one_slip(name.upper(), meant.upper())
+
+
 def _partner(name: str, use: VariableUse) -> str | None:
     """Return an unread variable whose name holds this one's words, or the reverse, as SCRIPT_ARGS holds ARGS."""
     if USUALLY_INHERITED.fullmatch(name):
@@ -83,8 +151,14 @@ def _partner(name: str, use: VariableUse) -> str | None:
     words = set(name.upper().split("_"))
     unread = {other: set(other.upper().split("_")) for other in use.unread if not USUALLY_INHERITED.fullmatch(other)}
     return next(
-        (other for other, own in unread.items() if words <= own or own <= words or _near_match(name, [other])), None
+        (other for other, own in unread.items() if words <= own or own <= words or _near_match(name, [other])),
+        # Names with the same last word, such as CURRENT_DIR and SCRIPT_DIR, stand for the same kind of thing.
+        next((other for other in unread if other not in use.exported and _last_word(other) == _last_word(name)), None),
     )
+
+
+def _last_word(name: str) -> str:
+    return name.upper().rpartition("_")[2]
 
 
 def _check_order(script: Script, use: VariableUse, name: str, line: int) -> Iterator[Finding]:

@@ -8,12 +8,26 @@ from typing import NamedTuple
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from envkit.jobs.shell.lexing import CAT_OF_HERE_DOCUMENT, parts_of
-from envkit.jobs.shell.words import HOME_FOLDER, OWN_HOST, UNKNOWN, Word, arithmetic
+from envkit.jobs.shell.lexing import CAT_OF_HERE_DOCUMENT, parts_of, split_words
+from envkit.jobs.shell.words import (
+    HOME_FOLDER,
+    OWN_HOST,
+    PROJECT_FOLDER,
+    UNKNOWN,
+    Word,
+    absolute,
+    arithmetic,
+    folder_of,
+)
 
 # tree-sitter-bash may end a word at the second $ of `$a/$b`. So it is given a letter in place of that one.
 _INNER_DOLLAR = re.compile(rb"(?<=[\w/.-])\$(?=[A-Za-z_])")
 _PARAMETER = re.compile(r"\$\{?(#(?=\w))?(\w+|[@*#])(?:\[([^\]]*)\])?(?:(:?[-=?])(.*?))?\}?", re.DOTALL)
+# A command that prints a path which follows from its one argument.
+_PRINTS_A_PATH = re.compile(
+    r"(?P<name>dirname|realpath|readlink +-[fem]) +(?:-- +)?(?P<path>[^|;&]+)"
+    r"|cd +(?:-[-P] +)*(?P<folder>[^|;]+?)(?: *[&\d]?>\S* ?(?:/dev/null)?)* *(?:&&|;) *pwd(?: -[LP])?"
+)
 
 
 class Code:
@@ -24,6 +38,8 @@ class Code:
     """
 
     def __init__(self, source: Word) -> None:
+        # The path of the file from which the shell reads this code, as in $BASH_SOURCE.
+        self.path = UNKNOWN
         self._bytes = source.text.encode(errors="replace")
         pairs = zip(source.text, source.lines, strict=True)
         self._lines = [line for character, line in pairs for _ in character.encode(errors="replace")]
@@ -60,8 +76,11 @@ class Variables:
     per_task: bool = False
     # Assume that the job inherits none of the variables for which the script has a default, as in ${NAME:-DEFAULT}.
     takes_defaults: bool = False
-    # All copies share this list.
+    # The variables that the parent shell has set and not exported.
+    not_exported: frozenset[str] = frozenset()
+    # All copies share these. The second has the line on which each of the variables above is first read.
     missing_elements: list[MissingElement] = field(default_factory=list)
+    unexported_reads: dict[str, int] = field(default_factory=dict)
 
     def copy(self) -> "Variables":
         return replace(self, values=dict(self.values), exported=set(self.exported), unset=set(self.unset))
@@ -69,8 +88,8 @@ class Variables:
     def for_child(self) -> "Variables":
         """Return the variables that a child process inherits."""
         values = {name: value for name, value in self.values.items() if name in self.exported}
-        unset = self.unset | self.values.keys() - values.keys()
-        return replace(self, values=values, exported=set(values), unset=unset - {"@"})
+        hidden = frozenset(self.values.keys() - values.keys() - {"@", "0", "BASH_SOURCE"})
+        return replace(self, values=values, exported=set(values), unset=self.unset | hidden, not_exported=hidden)
 
     def export(self, name: str, value: Word) -> None:
         self.values[name] = [value]
@@ -150,7 +169,12 @@ class Expander:
         if text == "\\\n":
             return _Part([Word()])
         if len(text) > 1 and text[0] in "$`":
-            words = self._expansion(typed)
+            # Inside quotes, the shell does not expand the ~ of a default value.
+            tilde = re.match(r"\$\{\w+:?[-=](?=~)", text)
+            escaped = (
+                Word.join([typed[: tilde.end()], Word.at("\\", typed.line), typed[tilde.end() :]]) if tilde else typed
+            )
+            words = self._expansion(escaped)
             # An empty "${ARRAY[@]}" gives no argument at all, and any other empty value gives an empty one.
             return _Part(words if words or "@" in text else [Word()])
         return _Part([typed[1:] if text[0] == "\\" and text[1:] and text[1] in escapable else typed])
@@ -168,7 +192,7 @@ class Expander:
         if document := CAT_OF_HERE_DOCUMENT.fullmatch(source.text):
             body = source[document.start("body") : document.end("body")]
             return body if document["quote"] else self.here_document(body)
-        command, output = source.text.removeprefix("$(").strip("`) \n"), UNKNOWN
+        command, output = source.text[1 if source.text[0] == "`" else 2 : -1].strip(), UNKNOWN
         if command.startswith("expr "):
             output = self.calculate(command[5:].replace("\\*", "*"))
         elif re.fullmatch(r"hostname( -\w+)*", command) and self._variables.per_task:
@@ -177,7 +201,17 @@ class Expander:
             output = self._variables.folder
         elif found := re.fullmatch(r"(?:which|command -v) ([\w.-]+)", command):
             output = f"{UNKNOWN}/{found[1]}"
+        elif command == "git rev-parse --show-toplevel":
+            output = PROJECT_FOLDER
+        elif found := _PRINTS_A_PATH.fullmatch(command):
+            output = self._path(found["name"], Word.at(found["path"] or found["folder"], source.line))
         return Word.at(output, source.line)
+
+    def _path(self, command: str | None, argument: Word) -> str:
+        words = list(split_words(argument))
+        if len(words) != 1 or not (path := self.joined(words[0]).text):
+            return UNKNOWN
+        return folder_of(path) if command == "dirname" else absolute(path, self._variables.folder)
 
     def _parameter(self, source: Word) -> list[Word]:
         """Expand $NAME, ${NAME[INDEX]}, ${#NAME[@]} or ${NAME:-DEFAULT}. Any other form is unknown."""
@@ -187,11 +221,13 @@ class Expander:
         length, name, index, operator, _ = match.groups()
         if name == "#":
             length, name, index = "#", "@", "@"
-        if name.isdigit():
+        if name.isdigit() and int(name[:9]):
             arguments = self._variables.values.get("@")
-            words = arguments[int(name[:9]) - 1 : int(name[:9])] if arguments is not None and name != "0" else None
+            words = arguments[int(name[:9]) - 1 : int(name[:9])] if arguments is not None else None
         else:
             words = self._variables.values.get(name.replace("*", "@"), [] if name in self._variables.unset else None)
+        if name in self._variables.not_exported and name not in self._variables.values and not operator:
+            self._variables.unexported_reads.setdefault(name, source.line)
         if words is None:
             # The script does not set this variable, but may inherit it from the shell that submits the job. So its
             # value is unknown, even in ${NAME:-DEFAULT}.

@@ -1,6 +1,5 @@
 """Walking through a script as the shell would, without running it. What only a real run can tell stays UNKNOWN."""
 
-import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from envkit.jobs.shell.arguments import expand_arguments, input_text, output_paths, typed_words, words_after_redirect
+from envkit.jobs.shell.branches import after_branches, possible_cases, result_of_test
 from envkit.jobs.shell.expansion import Code, Expander, Variables
 from envkit.jobs.shell.lexing import split_words
 from envkit.jobs.shell.words import HOME_FOLDER, UNKNOWN, Word, absolute
@@ -17,14 +17,6 @@ from envkit.jobs.shell.words import HOME_FOLDER, UNKNOWN, Word, absolute
 MAX_DEPTH, MAX_STEPS = 60, 50_000
 # The number of rounds of a `for` loop that are interpreted with their real values.
 _MAX_ROUNDS = 12
-_COMPARISONS = {
-    "-eq": operator.eq,
-    "-ne": operator.ne,
-    "-gt": operator.gt,
-    "-ge": operator.ge,
-    "-lt": operator.lt,
-    "-le": operator.le,
-}
 # Matches a loop that lets the script's arguments override its defaults.
 _READS_ARGUMENTS = re.compile(r"while .*(\$#|getopts|\$1)")
 _PRINTF_TO = ["printf", "-v"]
@@ -33,10 +25,6 @@ _SEQUENCES = ("program", "compound_statement", "do_group", "else_clause", "negat
 # Matches commands that test a condition. In `A && B`, lint assumes that A succeeds and B runs. But if A is such a test,
 # lint treats B as a command that may or may not run.
 _CONDITION = re.compile(r"(?:^|[&|!])\s*(?:\[|\(\(|(?:test|e?grep|command|which|type|hash)\s)")
-
-
-# Matches a value that holds a command which starts Python.
-_STARTS_PYTHON = re.compile(r"\b(python[\d.]*|torchrun|accelerate|deepspeed|srun)(\s|$)|\.py\b")
 
 
 class _Ending(Enum):
@@ -106,6 +94,7 @@ class Shell:
         self._ending: _Ending | None = None
 
     def run(self, code: Code, situation: Situation) -> None:
+        self.variables.values |= dict.fromkeys(("0", "BASH_SOURCE"), _path_of(code))
         self._run(code, code.root, situation)
 
     def _run(self, code: Code, node: Node, situation: Situation, redirects: Sequence[Node] = ()) -> None:
@@ -130,6 +119,7 @@ class Shell:
                 for piped in (child for child in redirect.named_children if child.type == "pipeline"):
                     self._run(code, piped.named_children[0], here, [redirect])
         elif kind in ("variable_assignment", "variable_assignments", "declaration_command", "unset_command"):
+            self._run_all(code, _submissions_in(code, node), here)
             self._declare(code, node)
         elif kind == "function_definition":
             self._functions[code.of(children[0]).text] = _Function(code, children[-1])
@@ -137,7 +127,7 @@ class Shell:
             self._run(code, children[0], here)
             is_or = "||" in (child.type for child in node.children)
             leaves = re.search(r"\b(exit|return)\b", code.of(children[-1]).text)
-            if (holds := self._holds(code, children[0])) is not None:
+            if (holds := result_of_test(self.variables, code, children[0])) is not None:
                 self._run_all(code, children[-1:] if holds != is_or else [], here)
             elif is_or or leaves or _CONDITION.search(code.of(children[0]).text):
                 self._run_branches(code, [children[-1:], []], here)
@@ -146,7 +136,7 @@ class Shell:
         elif kind == "if_statement":
             self._run_branches(code, self._possible_branches(code, node, here), here)
         elif kind == "case_statement":
-            self._run_branches(code, self._possible_cases(code, node), here)
+            self._run_branches(code, possible_cases(self.variables, code, node), here)
         elif kind in ("for_statement", "c_style_for_statement", "while_statement") or code.of(node)[:2].text == "((":
             self._loop(code, node, here)
         elif kind == "subshell":
@@ -172,7 +162,7 @@ class Shell:
             body = [child for child in clause.children[start:] if child.is_named and child not in clauses]
             tests = [child for child in clause.children[:start] if child.is_named]
             self._run_all(code, tests, replace(situation, uncertain=situation.uncertain or bool(branches)))
-            holds = self._holds(code, tests[-1]) if tests else None
+            holds = result_of_test(self.variables, code, tests[-1]) if tests else None
             if clause.type == "else_clause":
                 holds = True
             if holds is not False:
@@ -180,36 +170,6 @@ class Shell:
             if holds:
                 return branches
         return [*branches, []]
-
-    def _possible_cases(self, code: Code, node: Node) -> list[list[Node]]:
-        """Return the branches of a `case` that may run, as `_possible_branches` does."""
-        subject = node.child_by_field_name("value")
-        value = Expander(self.variables).joined(code.of(subject)) if subject else Word.at(UNKNOWN, 0)
-        branches: list[list[Node]] = []
-        for item in (child for child in node.named_children if child.type == "case_item"):
-            patterns = [code.of(pattern).text.strip("\"'") for pattern in item.children_by_field_name("value")]
-            is_decided = value.is_known and all(re.fullmatch(r"[\w.-]*", pattern) for pattern in patterns)
-            if "*" in patterns or (is_decided and value.text in patterns):
-                return [*branches, item.named_children]
-            if not is_decided:
-                branches.append(item.named_children)
-        return [*branches, []]
-
-    def _holds(self, code: Code, test: Node) -> bool | None:
-        """Return the result of a simple `[ ... ]` test, or None if it is not known."""
-        parts = test.named_children[0].children if test.type == "test_command" and test.named_children else []
-        words = [Expander(self.variables).joined(code.of(part)) for part in parts]
-        if len(words) == 2 and words[0].text in ("-z", "-n") and UNKNOWN not in words[1].text:
-            return bool(words[1].text) == (words[0].text == "-n")
-        if len(words) == 3 and words[1].text in _COMPARISONS and None not in (words[0].number, words[2].number):
-            return bool(_COMPARISONS[words[1].text](int(words[0].text), int(words[2].text)))
-        if (
-            len(words) == 3
-            and words[1].text in ("=", "==", "!=")
-            and all(re.fullmatch(r"[\w.-]*", w.text) for w in words[::2])
-        ):
-            return (words[0].text == words[2].text) != (words[1].text == "!=")
-        return None
 
     def _run_branches(self, code: Code, branches: Sequence[Sequence[Node]], situation: Situation) -> None:
         """Interpret every branch. Afterwards a variable is known only if all branches gave it the same value."""
@@ -226,7 +186,7 @@ class Shell:
             if self._ending is not _Ending.EXIT:
                 outcomes.append(self.variables)
         self._ending = None if None in endings else _Ending.RETURN if outcomes else _Ending.EXIT
-        self.variables = _merged(outcomes or [before])
+        self.variables = after_branches(outcomes or [before])
 
     def _loop(self, code: Code, node: Node, situation: Situation) -> None:
         """Interpret the body, with UNKNOWN for each variable that changes from one round to the next.
@@ -332,7 +292,8 @@ class Shell:
         if name in self._functions:
             self._call(name, arguments, situation)
         elif name == "eval" and arguments and texts != [UNKNOWN]:
-            self.run(Code(Word.join(arguments, " ")), situation)
+            evaluated = Code(Word.join(arguments, " "))
+            self._run(evaluated, evaluated.root, situation)
         elif name in ("source", ".") and arguments:
             if sourced := self._observer.on_source(command):
                 self._run_with_arguments(sourced, sourced.root, arguments[1:] or None, situation)
@@ -375,12 +336,12 @@ class Shell:
 
     def _run_with_arguments(self, code: Code, node: Node, arguments: list[Word] | None, situation: Situation) -> None:
         """Interpret a function or a sourced file. With None for `arguments`, it sees those of its caller."""
-        outer = self.variables.values.get("@")
-        if arguments is not None:
-            self.variables.values["@"] = arguments
+        own = {"BASH_SOURCE": _path_of(code)} | ({} if arguments is None else {"@": arguments})
+        outer = {name: self.variables.values.get(name) for name in own}
+        self.variables.values |= own
         self._run(code, node, situation)
-        if arguments is not None:
-            self._restore("@", outer)
+        for name, value in outer.items():
+            self._restore(name, value)
         if self._ending is _Ending.RETURN:
             self._ending = None
 
@@ -390,21 +351,18 @@ class Shell:
             self.variables.values[name] = value
 
 
+def _submissions_in(code: Code, assignment: Node) -> list[Node]:
+    """Return the command of `ID=$(sbatch ...)`. Other substitutions only compute a value, and are not interpreted."""
+    value = assignment.child_by_field_name("value")
+    parts = [value, *value.named_children] if value else []
+    substitutions = (part for part in parts if part.type == "command_substitution")
+    return [part.named_children[0] for part in substitutions if re.match(r"(\$\(|`)\s*sbatch\s", code.of(part).text)]
+
+
+def _path_of(code: Code) -> list[Word]:
+    # The unknown second element stands for the callers, which follow in the array BASH_SOURCE.
+    return [Word.at(code.path, 0), Word.at(UNKNOWN, 0)]
+
+
 def _are_known(words: Sequence[Word] | None) -> bool:
     return words is not None and all(word.text != UNKNOWN for word in words)
-
-
-def _merged(outcomes: Sequence[Variables]) -> Variables:
-    """Return the variables after branches that ended with these."""
-    merged = outcomes[0]
-    for other in outcomes[1:]:
-        merged.exported |= other.exported
-        for name in merged.values.keys() | other.values.keys():
-            ours, theirs = merged.values.get(name), other.values.get(name)
-            if ours is theirs or [word.text for word in ours or ()] == [word.text for word in theirs or ()]:
-                continue
-            either = ours or theirs or []
-            # Where assumptions are allowed, one of the possible commands says more than none.
-            is_kept = merged.takes_defaults and _STARTS_PYTHON.search(Word.join(either, " ").text)
-            merged.values[name] = either if is_kept else [Word.at(UNKNOWN, next(iter(either), Word()).line)]
-    return merged

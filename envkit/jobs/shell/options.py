@@ -1,7 +1,9 @@
 """Splitting a command line into its options and the words that follow them."""
 
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from envkit.jobs.shell.words import UNKNOWN, Word
 
@@ -84,6 +86,22 @@ def parse_python_options(words: Sequence[Word]) -> Options:
                 index += not word.text[end:]
                 break
     return Options(given=given, rest=words[index:])
+
+
+class Candidate(NamedTuple):
+    """A word among a program's arguments, read as if it were an option that takes a value."""
+
+    word: Word
+    name: str
+    # What follows the word's =, or else the next word.
+    value: str
+    following: Word
+
+
+def candidates(words: Sequence[Word]) -> Iterator[Candidate]:
+    for word, following in itertools.pairwise([*words, Word()]):
+        name, equals, attached = word.text.partition("=")
+        yield Candidate(word, name, attached if equals else following.text, following)
 
 
 def find_argument(words: Sequence[Word], *names: str) -> Option | None:

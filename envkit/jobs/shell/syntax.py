@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tree_sitter import Node
 
@@ -26,6 +27,10 @@ class ParsedScript:
     broken_continuations: list[int]
     # The first line that tree-sitter-bash could not parse. bash may still accept it.
     unparsed_line: int | None
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return descendants(self.code.root)
 
 
 def parse_script(lines: Sequence[str], first_line: int) -> ParsedScript:

@@ -18,7 +18,9 @@ OWN_HOST = "\ue003"
 # The folder from which the job is submitted, and the user's home folder.
 SUBMIT_FOLDER = "\ue004"
 HOME_FOLDER = "\ue005"
-PLACEHOLDER = re.compile("[\ue000-\ue005]")
+# The top folder of the project, which a script reaches from its own path or by asking git.
+PROJECT_FOLDER = "\ue006"
+PLACEHOLDER = re.compile("[\ue000-\ue006]")
 _MAX_WORD_LENGTH = 200_000
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -87,13 +89,23 @@ class Word:
 
 def printable(text: str) -> str:
     """Return the text as people would write it, with "..." for each value that is not known."""
-    text = text.replace(f"{SUBMIT_FOLDER}/", "").replace(SUBMIT_FOLDER, ".").replace(HOME_FOLDER, "~")
-    return PLACEHOLDER.sub("...", text)
+    text = text.replace(PROJECT_FOLDER, SUBMIT_FOLDER).replace(f"{SUBMIT_FOLDER}/", "")
+    return PLACEHOLDER.sub("...", text.replace(SUBMIT_FOLDER, ".").replace(HOME_FOLDER, "~"))
 
 
 def absolute(path: str, folder: str) -> str:
     """Return the path as seen from a working folder. A path that starts with a placeholder may be absolute already."""
     return path if path.startswith("/") or PLACEHOLDER.match(path) else f"{folder}/{path}"
+
+
+def folder_of(path: str) -> str:
+    """Return what `dirname` prints."""
+    folder, slash, name = path.rstrip("/").rpartition("/")
+    if UNKNOWN in name:
+        return UNKNOWN
+    if PLACEHOLDER.search(name) or name in (".", ".."):
+        return f"{path}/.."
+    return (folder or "/") if slash else "."
 
 
 def arithmetic(expression: str) -> str:
