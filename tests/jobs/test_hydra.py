@@ -46,7 +46,14 @@ def test_lint_agrees_with_the_real_hydra(project, problems, overrides):
 
 
 @pytest.mark.parametrize(
-    ("wrong", "right"), [("--config-path src/conf", "--config-path conf"), ("--experiment=big", "experiment=big")]
+    ("wrong", "right"),
+    [
+        ("--config-path src/conf", "--config-path conf"),
+        ("-cp src/conf", "-cp conf"),
+        ("-cn bsae", "-cn base"),
+        ("-cn=base steps=1", "-cn=base train.steps=1"),
+        ("--experiment=big", "experiment=big"),
+    ],
 )
 def test_hydras_own_options(problems, wrong, right):
     assert problems(f"python src/fit.py {wrong}") == ["warning bad-arguments"]

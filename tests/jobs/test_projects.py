@@ -73,6 +73,9 @@ def test_a_copy_that_writes_over_its_original(project, line):
     ("usual", "odd"),
     [
         ("#SBATCH -A vision", ""),
+        ("#SBATCH -p long", ""),
+        ("#SBATCH --gres=gpu:1", ""),
+        ("export PYTHONPATH=.", ""),
         ("module load cuda", "# module load cuda"),
         ("#SBATCH --reservation=day-two", "#SBATCH --reservation=day_two"),
         ("source activate vision", "source activate base"),
@@ -153,6 +156,13 @@ def test_a_program_that_imports_from_the_top_folder(project):
             "accelerate-unknown-key",
             "a.yaml",
             "distributed_type: MULTI_GPU\nnum_processes: 2\ndynamo_backend: no",
+            ": no",
+            ": 'NO'",
+        ),
+        (
+            "accelerate-unknown-key",
+            "a.yaml",
+            "distributed_type: MULTI_GPU\nnum_processes: 2\ndynamo_config:\n  dynamo_backend: no",
             ": no",
             ": 'NO'",
         ),

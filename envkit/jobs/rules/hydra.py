@@ -22,6 +22,7 @@ from envkit.rules.shared import BAD_ARGUMENTS
 
 _OWN_OPTIONS = """--help --hydra-help --version --cfg --resolve --package --run --multirun --shell-completion
     --config-path --config-name --config-dir --experimental-rerun --info""".split()
+_LONG_OPTIONS = {"-cp": "--config-path", "-cn": "--config-name", "-cd": "--config-dir"}
 _SUFFIXES = (".yaml", ".yml")
 _MAX_CONFIGS = 3000
 
@@ -41,8 +42,8 @@ def hydra_settings(program: Program) -> dict[str, object] | None:
 
 def check_overrides(context: LaunchContext, program: Program, settings: dict[str, object]) -> Iterator[Finding]:
     """Report what the configs do not have. Configs may also come from code or plugins, so these are warnings."""
-    arguments = context.arguments
-    if find_argument(arguments, "config_dir") or {"-cp", "-cd", "-cn"} & {word.text for word in arguments}:
+    arguments = list(map(_with_long_option, context.arguments))
+    if find_argument(arguments, "config_dir"):
         return
     chosen = find_argument(arguments, "config_path")
     if not (folder := _config_folder(context, program, chosen.value.text if chosen else settings.get("config_path"))):
@@ -59,7 +60,7 @@ def check_overrides(context: LaunchContext, program: Program, settings: dict[str
     if re.search(r"ConfigStore|@dataclass", program.text):
         keys.update(re.findall(r"\w+", program.text))
     name = find_argument(arguments, "config_name")
-    config = _composed(context, folder, name.value.text if name else settings.get("config_name"))
+    config = _composed(arguments, folder, name.value.text if name else settings.get("config_name"))
     is_recent = "version_base" in settings
     for word in arguments:
         is_setting = config is not None and not word.text.startswith("-") and not _is_group(folder, word)
@@ -70,6 +71,11 @@ def check_overrides(context: LaunchContext, program: Program, settings: dict[str
             yield _finding(context, word, *fault)
     if name and name.value.is_known and (fault := _missing_config(folder, name.value.text, program)):
         yield _finding(context, name.value, *fault)
+
+
+def _with_long_option(word: Word) -> Word:
+    short = word.text.partition("=")[0]
+    return Word.join([Word.at(_LONG_OPTIONS[short], word.line), word[len(short) :]]) if short in _LONG_OPTIONS else word
 
 
 def _config_folder(context: LaunchContext, program: Program, path: object) -> Path | None:
@@ -87,10 +93,10 @@ def _is_group(folder: Path, word: Word) -> bool:
     return "=" in word.text and bool(key) and os.path.isdir(folder / key)
 
 
-def _composed(context: LaunchContext, folder: Path, name: object) -> dict[str, Any] | None:
-    groups = (word.text.partition("=") for word in context.arguments if _is_group(folder, word))
+def _composed(arguments: list[Word], folder: Path, name: object) -> dict[str, Any] | None:
+    groups = (word.text.partition("=") for word in arguments if _is_group(folder, word))
     # A word of unknown value may choose other configs. At the end, it is nearly always "$@".
-    is_open = any(word.text == UNKNOWN or word.text.startswith("~") for word in context.arguments[:-1])
+    is_open = any(word.text == UNKNOWN or word.text.startswith("~") for word in arguments[:-1])
     if not isinstance(name, str) or is_open:
         return None
     return compose(folder, name, {group: option for group, _, option in groups})

@@ -53,7 +53,7 @@ def _misuse(script: Script, command: Command) -> tuple[str, str] | None:
     if name == "cd" and len(operands) > 1:
         return "cd takes one folder, and refuses more.", "put the path in quotes, or put the rest on a line of its own"
     if name == "module" and operands and (operands in (["load"], ["add"]) or re.search(r"/\d", operands[0])):
-        return None if ">" in script.excerpt(command.line) else ("This loads no module.", "write module load NAME")
+        return "This loads no module.", "write module load NAME"
     return None
 
 

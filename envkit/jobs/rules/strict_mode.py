@@ -38,8 +38,10 @@ def _statements(script: Script) -> Iterator[_Statement]:
     source = script.sources[0]
     shebang = re.match(r"#!.* -(\w+)", source.text)
     options, previous, number = frozenset(shebang[1] if shebang else ""), "", 1
+    literal_lines = script.parses[0].literal_lines
     for text in re.split(r"(?<!\\)\n", source.text):
-        code = text.replace("\\\n", " ").strip()
+        # The text of a here-document or of a string is another program's, with options of its own.
+        code = "" if number in literal_lines else text.replace("\\\n", " ").strip()
         if code.startswith("set "):
             for sign, letters, name in re.findall(r"([-+])([a-zA-Z]+)(?:(?<=o) +(\w+))?", code):
                 changed = {*letters, _LONG_NAMES.get(name, name)}

@@ -10,6 +10,7 @@ from envkit.jobs.shell.lexing import split_words
 from envkit.jobs.shell.words import Word
 
 _WRITES = (">", ">>", "&>", "&>>")
+_CHAINS = ("list", "pipeline", "negated_command")
 
 
 def typed_words(code: Code, nodes: Sequence[Node]) -> list[Word]:
@@ -32,6 +33,15 @@ def expand_arguments(expander: Expander, typed: Sequence[Word]) -> tuple[list[Wo
         words += fields
         sources += [word.text] if len(fields) == 1 else [None] * len(fields)
     return words, sources
+
+
+def redirects_after(command: Node) -> list[Node]:
+    """Return the redirections that end a command. In `A || B >FILE`, tree-sitter-bash gives them to the whole list."""
+    node = command
+    while node.parent and node.parent.type in _CHAINS and node.next_named_sibling is None:
+        node = node.parent
+    is_redirected = node.parent is not None and node.parent.type == "redirected_statement"
+    return node.parent.named_children[1:] if node.parent and is_redirected else []
 
 
 def words_after_redirect(code: Code, redirect: Node) -> list[Word]:

@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from envkit.jobs.shell.arguments import expand_arguments, input_text, output_paths, typed_words, words_after_redirect
+from envkit.jobs.shell.arguments import (
+    expand_arguments,
+    input_text,
+    output_paths,
+    redirects_after,
+    typed_words,
+    words_after_redirect,
+)
 from envkit.jobs.shell.branches import after_branches, possible_cases, result_of_test
 from envkit.jobs.shell.expansion import Code, Expander, Variables
 from envkit.jobs.shell.lexing import split_words
@@ -111,9 +118,9 @@ class Shell:
             here = replace(here, in_some_tasks=True)
         kind, children = node.type, node.named_children
         if kind == "command":
-            self._command(code, node, here, redirects)
+            self._command(code, node, here, [*redirects, *redirects_after(node)])
         elif kind == "redirected_statement" and children:
-            self._run(code, children[0], here, children[1:])
+            self._run(code, children[0], here)
             # tree-sitter-bash puts what follows `<<END` on its line, such as `| sbatch`, inside the redirection.
             for redirect in (child for child in children[1:] if child.type == "heredoc_redirect"):
                 for piped in (child for child in redirect.named_children if child.type == "pipeline"):
@@ -132,7 +139,7 @@ class Shell:
             elif is_or or leaves or _CONDITION.search(code.of(children[0]).text):
                 self._run_branches(code, [children[-1:], []], here)
             else:
-                self._run(code, children[-1], here, redirects)
+                self._run(code, children[-1], here)
         elif kind == "if_statement":
             self._run_branches(code, self._possible_branches(code, node, here), here)
         elif kind == "case_statement":

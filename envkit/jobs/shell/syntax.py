@@ -32,6 +32,13 @@ class ParsedScript:
     def nodes(self) -> list[Node]:
         return descendants(self.code.root)
 
+    @cached_property
+    def literal_lines(self) -> set[int]:
+        """The lines that start inside a here-document or a quoted string."""
+        kinds = ("heredoc_body", "raw_string", "string")
+        spans = ((node.type, self.code.of(node).lines) for node in self.nodes if node.type in kinds)
+        return {line for kind, lines in spans for line in lines if kind == "heredoc_body" or line > lines[0]}
+
 
 def parse_script(lines: Sequence[str], first_line: int) -> ParsedScript:
     """Parse the lines of a script, and number them from `first_line`."""
