@@ -41,6 +41,7 @@ from envkit.jobs.rules.directives import check_directives
 from envkit.jobs.rules.hostfile import check_hostfile
 from envkit.jobs.rules.hydra import check_overrides, hydra_settings
 from envkit.jobs.rules.lightning import check_lightning
+from envkit.jobs.rules.main_address import check_main_address
 from envkit.jobs.rules.misused_variables import (
     check_array_job,
     check_array_range,
@@ -183,7 +184,7 @@ class _Reading:
         if not shell_code.is_for_another_shell(script):
             self._add([*shell_code.check_shell_code(script), *check_slips(script), *check_setup(script)])
             self._add([*check_strict_mode(script, self._variable_use), *check_tool_commands(script)])
-            self._add([*check_copies(script), *check_shared_outputs(script)])
+            self._add([*check_copies(script), *check_shared_outputs(script), *check_main_address(script)])
             self._add(check_unset_variables(script, self._variable_use), is_doubtful=bool(script.unparsed_line))
             self._add([*check_misused_variables(script, self._variable_use), *check_against_siblings(script)])
 

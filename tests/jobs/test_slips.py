@@ -11,7 +11,7 @@ HEAD = "#!/bin/bash\n#SBATCH --nodes=1\n"
 FIT = "python fit.py"
 SYNTAX, MISUSED, UNSET = "warning script-syntax", "warning variable-misused", "warning variable-never-set"
 SETUP, ARGUMENTS, OPTION = "warning setup-has-no-effect", "warning bad-arguments", "warning sbatch-option-invalid"
-CUT = "warning broken-line-continuation"
+CUT, ADDRESS = "warning broken-line-continuation", "warning master-unreachable"
 # (the finding, commands that bash can run, text in them, and the replacement that fixes it)
 IN_BASH = [
     (SYNTAX, "set -e\nn=0\n((n++))\necho $n", "((n++))", "n=$((n + 1))"),
@@ -28,6 +28,8 @@ IN_BASH = [
     (SYNTAX, "set -- -a b\nwhile getopts a o; do case $o in\n a) echo $OPTARG;;\nesac; done", "a o", "a: o"),
     (SYNTAX, "set -- -b\nwhile getopts a o; do case $o in\n b) echo b;;\nesac; done", "a o", "ab o"),
     (SYNTAX, "if false; then\n  ls \\\nelse\n  echo a\nfi", " \\", ""),
+    (SYNTAX, "set -- a\nexport B=${1:/data}\necho $B", ":/", ":-/"),
+    (MISUSED, "set -- 1\nN=$1\nN=2\nseq $N", "N=2\n", ""),
     (SYNTAX, "nice A=1 printenv A", "nice A=1", "A=1 nice"),
     (UNSET, 'set -u\nif [ -z "$RATE" ]; then echo none; fi', "$RATE", "${RATE:-}"),
     (UNSET, "RUN_PATH=a\nmkdir -p $RUN_PATH\nls -d ./$RUN_PATNH", "PATNH", "PATH"),
@@ -47,6 +49,10 @@ OTHERS = [
     (SETUP, "conda env install -p a", "install", "create"),
     (SETUP, "module load >/dev/null", "load", "load cuda"),
     (ARGUMENTS, f"date | {FIT} 2>a.log --rate 1 --rate 2", "--rate 2", "--steps 2"),
+    (ADDRESS, f"export MASTER_ADDR=$(hostname -I)\n{FIT}", "-I", "-I | cut -d ' ' -f 1"),
+    (ADDRESS, f"export MASTER_ADDR=${{SLURM_SUBMIT_HOST}}\n{FIT}", "${SLURM_SUBMIT_HOST}", "$(hostname)"),
+    (MISUSED, f'SIZE="--depth 2"\nRUN_DIR=runs/a$SIZE\n{FIT} --out $RUN_DIR', "$RUN_DIR", '"$RUN_DIR"'),
+    ("warning file-not-found", f"mkdir /lus/a/b/c\n{FIT} -o ./lus/a/b/c", "./lus", "/lus"),
     (SETUP, "module laod cuda", "laod", "load"),
     (SETUP, "pip install deepseed", "deepseed", "deepspeed"),
     (SETUP, "pip install sklearn", "sklearn", "scikit-learn"),
@@ -116,6 +122,9 @@ def test_the_correction_changes_what_bash_does(problem, commands, wrong, right):
         "bash -c '\nset -e\ndate\n'\nn=0\n((n++))\necho $n",
         f'FLAGS="--threads 4" \\\n  {FIT}',
         "uv run fit.py",
+        f"export MASTER_ADDR=$SLURM_JOB_NODELIST\n{FIT}",
+        f"MASTER_ADDR=$(hostname -I)\nexport MASTER_ADDR=${{MASTER_ADDR%% *}}\n{FIT}",
+        f'DATA_PATH="$SCRATCH/a $SCRATCH/b"\n{FIT} $DATA_PATH',
         f"HOSTS=a\n{FIT} $HOSTS $HOST",
         f"# sbatch --cpus-per-task=4 job.sh\n{FIT} $SLURM_CPUS_PER_TASK",
         f"for s in 1 2; do {FIT} --seed $s --output_dir runs; done",
@@ -125,6 +134,26 @@ def test_the_correction_changes_what_bash_does(problem, commands, wrong, right):
 )
 def test_what_is_meant_is_quiet(problems, commands):
     assert problems(HEAD + commands) == []
+
+
+@pytest.mark.parametrize(
+    ("problem", "commands", "wrong", "right"),
+    [
+        (ADDRESS, "export MASTER_ADDR=$SLURM_JOB_NODELIST", "$SLURM_JOB_NODELIST", "$(hostname)"),
+        (ADDRESS, "export MASTER_ADDR=$(scontrol show hostnames)", "names", "names | head -n 1"),
+        ("warning sbatch-directive-ignored", "#SBATCH --ntasks=1", "ntasks", "ntasks-per-node"),
+    ],
+)
+def test_a_slip_in_a_job_on_two_nodes(problems, problem, commands, wrong, right):
+    head = HEAD.replace("=1", "=2")
+    assert problems(head + commands) == [problem]
+    assert problems(head + commands.replace(wrong, right)) == []
+
+
+def test_a_task_of_an_array_is_a_job_even_with_no_directive(problems):
+    text = f"#!/bin/bash\nmkdir -p $target\n{FIT} ${{SLURM_ARRAY_TASK_ID}}"
+    assert problems(text) == [UNSET]
+    assert problems(text.replace("${SLURM_ARRAY_TASK_ID}", "1")) == []
 
 
 def test_a_tilde_in_a_quoted_default_stays(problems):
@@ -166,3 +195,18 @@ def test_lint_knows_when_the_real_slurm_sets_a_variable(slurm, tmp_path, variabl
     for request, is_set in (("--gres=gpu:1", False), (option, True)):
         script = write(tmp_path / "job.sh", f"{HEAD}#SBATCH {request}\nseq 0${variable}\n")
         assert bool(slurm.sbatch(script)[1].strip()) == is_set == (not lint(script).findings)
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("options", "command", "printed"),
+    [
+        ("--nodes=2 --ntasks=1", "printenv SLURM_JOB_NUM_NODES", "1"),
+        ("--job-name=run-%j", "printenv SLURM_JOB_NAME", "run-%j"),
+        ("--export=ALL,SEEDS=1,2", "printenv SEEDS", "1"),
+    ],
+)
+def test_the_real_slurm_does_what_a_warning_says(slurm, tmp_path, options, command, printed):
+    script = write(tmp_path / "job.sh", f"#!/bin/bash\n#SBATCH {options}\n{command}\n")
+    assert slurm.sbatch(script)[1].strip() == printed
+    assert lint(write(tmp_path / "submit.sh", f"sbatch {options} job.sh")).findings or lint(script).findings

@@ -59,6 +59,7 @@ def check_directives(script: Script) -> Iterator[Finding]:
     yield from _check_repeats(script)
     yield from _check_log_patterns(script)
     yield from _check_gres(script)
+    yield from _check_task_count(script)
 
 
 def _check_ignored(script: Script) -> Iterator[Finding]:
@@ -149,6 +150,15 @@ def _check_gres(script: Script) -> Iterator[Finding]:
         right = f"gpu:{found[2]}" if found[1] == "gpus" else f"gpu:{found[0]}"
         message = f"On most sites the resource is named gpu, and sbatch refuses {found[1]}."
         yield script.finding(SBATCH_OPTION_INVALID, option.line, "gres", message, Fix.say(f"--gres={right}"), "warning")
+
+
+def _check_task_count(script: Script) -> Iterator[Finding]:
+    options = script.allocation.options
+    option, tasks, nodes = options.get("ntasks"), options.number("ntasks"), options.number("nodes")
+    if script.scheduler is SLURM and option and tasks and nodes and tasks < nodes:
+        message = f"With {counted(tasks, 'task')}, sbatch gives the job {counted(tasks, 'node')}, and not {nodes}."
+        fix = Fix.say("write --ntasks-per-node in place of --ntasks")
+        yield script.finding(SBATCH_DIRECTIVE_IGNORED, option.line, "ntasks", message, fix, "warning")
 
 
 def _check_units(script: Script) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """Checking that the value of each variable arrives where it is meant to be used."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +10,7 @@ from envkit.jobs.launchers.variable_use import VariableUse
 from envkit.jobs.rules.context import LaunchContext
 from envkit.jobs.rules.unset_variables import USUALLY_INHERITED
 from envkit.jobs.shell.options import find_argument
+from envkit.jobs.shell.words import PLACEHOLDER
 from envkit.rules import Family, Finding, Fix, Rule
 
 VARIABLE_MISUSED = Rule(
@@ -40,6 +42,8 @@ def check_misused_variables(script: Script, use: VariableUse) -> Iterator[Findin
         *_whole_arrays(script, use),
         *_ignored(script, use),
         *_hidden_from_child(script, use),
+        *_overwritten(script),
+        *_split_paths(script, use),
     ):
         yield script.finding(VARIABLE_MISUSED, line, name, message, Fix.say(fix))
 
@@ -73,6 +77,34 @@ def _hidden_from_child(script: Script, use: VariableUse) -> Iterator[tuple[int, 
         if line and not (is_passed or is_exempt or name in use.optional or USUALLY_INHERITED.fullmatch(name)):
             message = f"Another shell reads {name} here, and it is empty there, because it is not exported."
             yield line, name, message, f"write export before {name} where it is set"
+
+
+def _overwritten(script: Script) -> Iterator[tuple[int, str, str, str]]:
+    """Find an argument of the script that the very next line replaces with a fixed value."""
+    for (line, text), (next_line, following) in itertools.pairwise(script.nodes("variable_assignment")):
+        given = re.fullmatch(r"""(\w+)=["']?\$\{?[1-9].*""", text)
+        is_next = next_line == line + 1 and script.excerpt(next_line).strip() == following
+        if (
+            given
+            and is_next
+            and script.excerpt(line).strip() == text
+            and re.fullmatch(rf"{given[1]}=[^$`]*", following)
+        ):
+            message = f"This replaces the argument that the line above has put in {given[1]}."
+            yield next_line, given[1], message, "remove one of the two lines"
+
+
+def _split_paths(script: Script, use: VariableUse) -> Iterator[tuple[int, str, str, str]]:
+    """Find a path with a space in it that reaches a program as several arguments."""
+    for launch in script.launches:
+        for name, values in launch.command.in_shell.variables.values.items():
+            is_path = re.search(r"(?i)(path|dir|folder)$", name) and len(values) == 1
+            pieces = values[0].text.split() if is_path and name in use.assigned else []
+            is_split = len(pieces) > 1 and any(word.text.endswith(pieces[0]) for word in launch.words)
+            # A list of paths is meant to be split.
+            if is_split and "/" in pieces[0] and not any(PLACEHOLDER.match(p) or "/" in p[:2] for p in pieces[1:]):
+                message = f"The path in {name} has a space in it, so the program gets it as several arguments."
+                yield use.assigned[name], name, message, f'remove the space, or write "${name}" in quotes'
 
 
 def _whole_arrays(script: Script, use: VariableUse) -> Iterator[tuple[int, str, str, str]]:

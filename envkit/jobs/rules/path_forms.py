@@ -48,13 +48,17 @@ def _check_joined_paths(script: Script) -> Iterator[Finding]:
 
 
 def _check_leading_slashes(script: Script, needs: Sequence[Need]) -> Iterator[Finding]:
-    for need in needs:
-        found = _LACKS_ITS_SLASH.match(need.path)
-        if found and not need.project.index.ending_with([found[1]]) and not need.command.place.may_see_other_files:
-            message = f"{printable(need.path)} starts in the working folder, and seems meant to start at /{found[1]}."
-            yield script.finding(
-                FILE_NOT_FOUND, need.line, "slash", message, Fix.say("start the path with /"), "warning"
-            )
+    """Report a relative path that starts as a cluster's absolute paths do, or as another path of the script does."""
+    paths = {need.path: need.line for need in needs if not need.command.place.may_see_other_files}
+    for launch in (launch for launch in script.launches if not launch.place.may_see_other_files):
+        paths |= {word.text: word.line for word in launch.options.rest if word.line}
+    starts = set(re.findall(r"""[\s="']/(\w+/\w+/\w+)/""", script.text))
+    for path, line in paths.items():
+        parts = path.removeprefix("./").split("/")
+        is_meant_absolute = _LACKS_ITS_SLASH.match(path) or "/".join(parts[:3]) in starts
+        if is_meant_absolute and not script.project.index.ending_with(parts[:1]):
+            message = f"{printable(path)} starts in the working folder, and seems meant to start at /{parts[0]}."
+            yield script.finding(FILE_NOT_FOUND, line, "slash", message, Fix.say("start the path with /"), "warning")
 
 
 def _check_submit_folder(script: Script, needs: Sequence[Need]) -> Iterator[Finding]:

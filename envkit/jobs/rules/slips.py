@@ -56,7 +56,7 @@ _SLIPS = (
         r"(export +)?\$\{?\w+\}?=", "An assignment takes the variable's name without a $.", "remove the $", "warning"
     ),
     _Slip(
-        r"""(export +)?(\w+)=["']?\$\{\2:(?![-=?+ ]|\d{1,2}[:}]|[$(])""",
+        r"""(export +)?(\w+)=["']?\$\{\2:(?![-=?+ ]|\d{1,2}[:}]|[$(])|[^'#]*(?<!\\)\$\{\w+:([/~]|\.+/)""",
         "A default needs :- after the name. With a colon alone, the shell takes a part of the variable's value.",
         "write :- in place of the colon",
         "warning",

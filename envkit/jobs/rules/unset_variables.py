@@ -121,7 +121,7 @@ def _report_never_set(script: Script, use: VariableUse, name: str, line: int) ->
     elif start := next((other for other in use.assigned if name.startswith(f"{other}_") and name[-1].islower()), None):
         message = f"The shell takes all of {name} for the name of a variable, and nothing sets that one."
         fix = f"write ${{{start}}}{name.removeprefix(start)}, or set {name}"
-    elif not script.is_batch_job and not any(other.startswith(f"{name}_") for other in use.assigned):
+    elif not _is_job(script) and not any(other.startswith(f"{name}_") for other in use.assigned):
         # A script that is run by hand often gets its variables from the command line.
         return
     elif index.has_python and name not in index.variables_set and not _only_prints(script, line):
@@ -131,6 +131,11 @@ def _report_never_set(script: Script, use: VariableUse, name: str, line: int) ->
     else:
         return
     yield script.finding(VARIABLE_NEVER_SET, line, name, message, Fix.say(fix), severity)
+
+
+def _is_job(script: Script) -> bool:
+    """Tell whether a scheduler runs the script. Its options may all be on the command line that submits it."""
+    return script.is_batch_job or f"${{{script.scheduler.array_variable}}}" in script.text
 
 
 def _near_match(name: str, names: Iterable[str]) -> str | None:
