@@ -52,6 +52,21 @@ def test_a_line_that_was_forgotten_in_a_copy(project):
     assert found_in(project / "fit_large.sh", large.replace("MODEL", "large")) == []
 
 
+def test_a_copy_that_keeps_the_size_of_its_original(project):
+    write(project / "fit.py", "print()")
+    text = f"{HEAD}python fit.py \\\n --model llama-7b \\\n --steps "
+    write(project / "fit_7b.sh", f"{text}1")
+    assert found_in(project / "fit_13b.sh", f"{text}2") == ["left-from-copy"]
+    assert found_in(project / "fit_13b.sh", f"{text}2 --teacher llama-13b") == []
+
+
+def test_a_variable_that_the_other_jobs_spell_differently(project):
+    text = f"{HEAD}source $SITE_HOME/env.sh\nmkdir $RESULTS_FOLDER"
+    write(project / "other.sh", text)
+    assert "variable-never-set" in found_in(project / "job.sh", text.replace("SULT", "SUTL"))
+    assert "variable-never-set" not in found_in(project / "job.sh", text)
+
+
 def test_a_copy_that_was_never_changed(project):
     write(project / "fit.py", "print()")
     write(project / "fit.sh", f"{HEAD}python fit.py")
@@ -108,6 +123,7 @@ PARSER = "import own\nparser = own.Parser()\nparser.add_argument('--log-dir')\n"
         ("bad-arguments", f"{PARSER}f(logdir=1)", "--logdir a", "--log-dir a"),
         ("bad-arguments", "TrlParser()", "--lr_scheduler a", "--lr_scheduler_type a"),
         ("bad-arguments", "a.model == 'resnet' or a.model == 'unet'", "--model resent", "--model resnet"),
+        ("bad-arguments", "a.model == 'resnet' or a.model == 'unet' or b.startswith('c')", "--model resent", ""),
         ("variable-never-set", "import os\nos.environ['CORPUS']", "", "# CORPUS=a is passed to sbatch"),
     ],
 )

@@ -9,6 +9,7 @@ from envkit.jobs.launchers.script import Launch, Script
 from envkit.jobs.project import as_shown
 from envkit.jobs.shell.options import find_argument
 from envkit.jobs.shell.words import UNKNOWN, printable
+from envkit.jobs.spelling import differ_only_in_digits
 from envkit.rules import Family, Finding, Fix, Rule
 from envkit.schedulers.known import SLURM
 
@@ -94,7 +95,9 @@ def _check_words_of_name(
         for word in (word for word in sorted(theirs) if word in words and _is_telling(word) and ours.isdisjoint(words)):
             # The line follows the name of its script, if a third script has a word of its own name in that place.
             third = next((one for one in siblings if _has_own_word(one, siblings[one], text, word, name)), None)
-            if third or (is_same_job and not text.startswith("#")):
+            # The name gives one size of a model, and the script has only another.
+            is_other_size = any(differ_only_in_digits(word, one) and one not in script.text.lower() for one in ours)
+            if third or ((is_same_job or is_other_size) and not text.startswith("#")):
                 message = f'This line has "{word}", and is the same as in {other.name}.'
                 fix = Fix.say(f"make it fit {path.name}, if it was forgotten when the script was copied")
                 yield script.finding(LEFT_FROM_COPY, own[text], "copy", message, fix)

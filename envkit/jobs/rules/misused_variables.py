@@ -52,9 +52,12 @@ def _missing_dollars(script: Script, use: VariableUse) -> Iterator[tuple[int, st
     """Find a variable's name that is not read as one, as in `mkdir OUTPUT`, `--name {NAME}` or `$(NAME)`."""
     takes_paths = [command for command in script.commands if command.name in ("mkdir", "cd", "cp", "mv", "source")]
     words = [word for command in takes_paths for word in command.words[1:]]
+    of_loops = re.findall(r"(?m)^\s*for +(?:\(\( *)?(\w+)", script.text)
     for word in [*words, *(word for launch in script.launches for word in launch.words)]:
         found = re.search(r"(?:^|[=/])([A-Z][A-Z\d_]+)(?:$|/)|(?<![$\w])\{(\w+)\}|^-?-?\w*=?([a-z]+_\w+)$", word.text)
         name, code = found[found.lastindex or 0] if found else "", script.excerpt(word.line)
+        if found and found[2] in of_loops and re.search(rf"(?<!\$)\{{{name}\}}", code):
+            yield word.line, name, f"This is the literal text {name}, and not the variable.", f"write ${{{name}}}"
         if name not in use.assigned or word.line == use.assigned[name] or re.search(rf"<|\$\{{?{name}\b", code):
             continue
         # A word in lower case is often meant as it stands, so it counts only if the variable has no other use.
@@ -83,13 +86,8 @@ def _overwritten(script: Script) -> Iterator[tuple[int, str, str, str]]:
     """Find an argument of the script that the very next line replaces with a fixed value."""
     for (line, text), (next_line, following) in itertools.pairwise(script.nodes("variable_assignment")):
         given = re.fullmatch(r"""(\w+)=["']?\$\{?[1-9].*""", text)
-        is_next = next_line == line + 1 and script.excerpt(next_line).strip() == following
-        if (
-            given
-            and is_next
-            and script.excerpt(line).strip() == text
-            and re.fullmatch(rf"{given[1]}=[^$`]*", following)
-        ):
+        are_whole_lines = [script.excerpt(number).strip() for number in (line, line + 1)] == [text, following]
+        if given and are_whole_lines and re.fullmatch(rf"{given[1]}=[^$`]*", following):
             message = f"This replaces the argument that the line above has put in {given[1]}."
             yield next_line, given[1], message, "remove one of the two lines"
 
@@ -177,7 +175,12 @@ def check_array_range(script: Script) -> Iterator[Finding]:
 
 
 def check_array_job(script: Script, index: int) -> Iterator[Finding]:
-    """Report what the task of a job array with this index reads past the end of a shell array."""
+    """Report what the task of a job array with this index reads outside a shell array, or outside a file's lines."""
+    picks_line = rf"""\bsed +(-n +)?["']?\$\{{?{script.scheduler.array_variable}\}}?["']*(p|q;d)"""
+    for line, text in script.nodes("command") if index == 0 else ():
+        if re.match(picks_line, text):
+            message = "Task 0 of the job array asks sed for line 0, and sed counts lines from 1."
+            yield script.finding(VARIABLE_MISUSED, line, "sed", message, Fix.say("start the job array at 1"))
     for array, position, length, line in script.missing_elements[:1]:
         message = f"Task {index} of the job array reads element {position} of {array}, which ends at {length - 1}."
         fix = Fix.say("make the range of the job array fit; a shell array starts at 0")

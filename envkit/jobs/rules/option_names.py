@@ -96,10 +96,15 @@ def check_option_values(context: LaunchContext, program: Program) -> Iterator[Fi
     for word, name, value, _ in candidates(context.arguments):
         if not (re.fullmatch(r"--[\w-]+", name) and re.fullmatch(r"[A-Za-z][\w-]{2,}", value)):
             continue
-        compared = program.findall(rf"""\b{name[2:].replace("-", "_")}\W{{0,2}} *== *["']([\w-]+)["']""")
+        attribute = name[2:].replace("-", "_")
+        compared = program.findall(rf"""\b{attribute}\W{{0,2}} *== *["']([\w-]+)["']""")
         by_lower_case = {text.lower(): text for text in reversed(compared)}
         close = difflib.get_close_matches(value.lower(), by_lower_case, 1, 0.8)
-        if close and len(set(compared)) > 1 and not program.findall(rf"\b{value}\b|lower\(\) *==|startswith"):
+        if (
+            close
+            and len(set(compared)) > 1
+            and not program.findall(rf"\b{value}\b|{attribute}\W*(?:lower|upper|startswith)")
+        ):
             meant = by_lower_case[close[0]]
             if not differ_only_in_digits(meant, value) and meant not in value:
                 message = f"The program compares {name} with '{meant}', and nowhere mentions '{value}'."

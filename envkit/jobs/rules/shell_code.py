@@ -180,7 +180,7 @@ def _check_cut_commands(script: Script) -> Iterator[Finding]:
         )
         if (
             is_aligned
-            and re.match(r"""["']?\$|\w+=\S*( *\\)?$""", following)
+            and re.match(r"""["']?\$|[\d&]?>|\w+=\S*( *\\)?$""", following)
             and script.excerpt(last).rstrip()[-1:] not in "\\&|;({"
         ):
             message = "This line has no backslash, so the line below it is a command of its own, and not an argument."

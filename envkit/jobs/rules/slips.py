@@ -28,6 +28,7 @@ _LEFT_TO_FILL_IN = re.compile(
     r"(?i)(^|[=/])(path[/_]to|your[_-]?(user\w*|name|\w*id|path|project)|<\w+>(?=/))(/|_\w+/|$)"
 )
 _NO_ASSIGNMENTS = ("nohup", "nice", "timeout", "mpirun", "exec")
+_ITEM = r"""("[^",]*"|'[^',]*'|[\w.-]+)"""
 _LONGEST_LINE = 2000
 _COMMON_COMMANDS = "python python3 srun source module export conda torchrun deepspeed accelerate mpirun mkdir".split()
 
@@ -106,7 +107,7 @@ _SLIPS = (
         "warning",
     ),
     _Slip(
-        r"""((declare|local) +(-\w+ +)?)?(\w+ ?= ?[(\[]|for +\w+ +in +\[?) *("[^",]*"|'[^',]*'|[\w.-]+), +\S""",
+        rf"""((declare|local) +(-\w+ +)?)?(\w+ ?= ?[(\[]|for +\w+ +in +\[?) *({_ITEM} +)*{_ITEM}, +\S""",
         "The shell separates the items of a list by spaces alone, so each comma becomes a part of its item.",
         "remove the commas",
         "warning",
@@ -122,10 +123,10 @@ _SLIPS = (
 
 def check_slips(script: Script) -> Iterator[Finding]:
     last_reached = max((command.line for command in script.commands), default=0)
-    for line, text in dict(script.nodes(*_STATEMENTS)).items():
+    for line, statements in itertools.groupby(script.nodes(*_STATEMENTS), key=lambda node: node[0]):
         code = script.excerpt(line).strip()[:_LONGEST_LINE]
         first_word = code.partition(" ")[0]
-        starts_line = code.startswith(text.partition("\n")[0].strip()[:3])
+        starts_line = any(code.startswith(text.partition("\n")[0].strip()[:3]) for _, text in statements)
         # In `echo = done`, the first word is a command.
         if starts_line and (first_word not in UTILITIES or first_word in ("export", "source", "declare")):
             for number, slip in enumerate(slip for slip in _SLIPS if re.match(slip.pattern, code)):

@@ -29,6 +29,7 @@ USUALLY_INHERITED = re.compile(
     r"|MASTER_(ADDR|PORT)|WORLD_SIZE|_"
 )
 _NEAR = 0.84
+_SHORTEST_TELLING_NAME = 8
 _OF_LAUNCHERS = ("LOCAL_RANK", "RANK", "WORLD_SIZE")
 # The variables that sbatch sets only for a job that has one of these options.
 _SET_ONLY_WITH = {
@@ -116,6 +117,8 @@ def _report_never_set(script: Script, use: VariableUse, name: str, line: int) ->
             severity = "error"
     elif (meant := _near_match(name, use.assigned)) and _is_one_slip(name, meant) and name not in index.variables_set:
         message, fix = f"Nothing sets {name}, and the script has a variable {meant}.", f"write ${meant}"
+    elif usual := _spelling_of_other_jobs(script, name):
+        message, fix = f"Nothing sets {name}, and the project's other jobs read {usual}.", f"write ${usual}"
     elif USUALLY_INHERITED.fullmatch(name) or script.sourcing_lines:
         return
     elif start := next((other for other in use.assigned if name.startswith(f"{other}_") and name[-1].islower()), None):
@@ -131,6 +134,14 @@ def _report_never_set(script: Script, use: VariableUse, name: str, line: int) ->
     else:
         return
     yield script.finding(VARIABLE_NEVER_SET, line, name, message, Fix.say(fix), severity)
+
+
+def _spelling_of_other_jobs(script: Script, name: str) -> str | None:
+    """Return the variable that other job scripts read, if none of them has this one, and it is one slip away."""
+    texts = "\n".join(script.project.other_jobs(script.sources[0].path))
+    if len(name) < _SHORTEST_TELLING_NAME or name in texts or name in script.project.index.variables_set:
+        return None
+    return next((other for other in re.findall(r"\$\{?(\w+)", texts) if is_one_slip(name, other)), None)
 
 
 def _is_job(script: Script) -> bool:
