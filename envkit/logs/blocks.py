@@ -4,6 +4,7 @@ import re
 from collections import deque
 from dataclasses import dataclass, field
 
+from envkit.logs import error_lines
 from envkit.logs.chains import continue_message, frames_text, may_continue, replaces
 from envkit.logs.lines import (
     Line,
@@ -18,6 +19,7 @@ from envkit.logs.marks import is_date, stage_of
 from envkit.logs.model import Block, Fact, Frame, Log, LogFile, Mark, Naming, Place, Raised, Stage, TaskSpan, Weight
 from envkit.logs.runs import OPENING_LINES, RestartFinder
 from envkit.logs.signatures import APPLICATION, Tier, table
+from envkit.logs.tracebacks import package_of
 
 _TRACEBACK = "Traceback (most recent call"
 _FRAME = re.compile(r'File "([^"]*)", line (\d{1,9})(?:, in (\S+))?|^[\u2502|] (\S+):(\d{1,9}) in (\S+)')
@@ -37,20 +39,8 @@ _ANNOUNCES_DEATH = re.compile(
 )
 _OUTERMOST_FUNCTIONS = ("<module>", "_run_module_as_main")
 _CLEANUP_FUNCTIONS = ("_run_finalizers", "__del__", "_exitfunc")
-# Words that show that an error on this line is only a warning, or was handled.
-_NOT_FATAL = re.compile(
-    r"Warning: |\[W\d* |\bW\d{4} |\bINFO\b|\bWARNING\b|\bDEBUG\b|\(ignored\)|warnings\.warn|^\++ |^#|: [WI] [\w/]+\.cc"
-    r"|failed call to cuInit|Unable to register cu"  # TensorFlow prints these when TensorBoard imports it.
-    r"|collect2: error"  # DeepSpeed links test programs to see which libraries exist.
-    r"|^Exception raised from |pip's dependency resolver|going to /tmp instead|^wandb: (ERROR Error while|Network)"
-    r"|(?i:\bcaught(?! (collective|signal|\w+Error in))|\bretry(ing)?\b|\bskip(ping)?\b|^\[warn"
-    r"|falling back|\bignoring\b)"
-)
-_SOME_ERROR = re.compile(
-    r"\b(?:ERROR|FATAL|FAILED)\b(?![=/])|\[E\d* |\bE(?:\d{4}){1,2} |(?<!slurmstepd: )\b(?:[Ee]rror|[Ff]atal): +[^\d\s]"
-    r"|\bAssertion\b.* failed|core dumped|^Aborted|^\W*Error \w+ing\b|\b[Aa]n error occurred"
-    r"|^\u274c "
-)
+# The rows of a table after its first are no further signs of life.
+_TABLE_ROW = re.compile(r"[|\u2502].*[|\u2502]\s*$")
 # The stack of a C++ error or of a signal handler, and the rules that launchers draw.
 _NATIVE_TRACE = re.compile(r"frame #\d|\[[\w.-]+:\d+\] (?:\[ ?\d+\]|\*\*\*)|\d+ +0x|[-=*]{20}|Exception raised from")
 _PYTHON_WARNING = re.compile(r"\.py:\d+: \w+Warning: ")
@@ -82,6 +72,8 @@ class _Writer:
     indent: int = 0
     weight: Weight = Weight.ERROR
     in_thread: bool = False
+    # The line above the traceback is a logger's error.
+    follows_error: bool = False
     # The traceback that is being read, or that was read last.
     block: Block | None = None
     # The next exception belongs to that block: "During handling of the above exception ...".
@@ -216,7 +208,7 @@ class BlockReader:
         if not writer.is_chained and not (writer.open_tracebacks and writer.after_frame):
             above = f"{writer.previous[:300]} {lead}".strip()
             writer.in_thread = "Exception in thread" in above
-            writer.weight = Weight.ERROR
+            writer.weight, writer.follows_error = Weight.ERROR, "ERROR" in above
             if writer.in_thread or _IGNORED.search(lead) or _is_ignored(writer.previous):
                 writer.weight = Weight.WARNING
             elif _ANNOUNCES_DEATH.search(above):
@@ -257,7 +249,9 @@ class BlockReader:
             if function in _CLEANUP_FUNCTIONS and is_outermost:
                 writer.weight = Weight.WARNING
             elif (function in _OUTERMOST_FUNCTIONS or not function) and is_outermost and writer.weight is Weight.ERROR:
-                writer.weight = Weight.FATAL
+                # A traceback starts where its exception was caught. So a package has caught and logged this one.
+                is_logged = writer.follows_error and function == "<module>" and package_of(path)
+                writer.weight = Weight.WARNING if is_logged else Weight.FATAL
             writer.frames.append(Frame(path, int(number), function or ""))
             del writer.frames[_KEPT_FRAMES // 2 : -_KEPT_FRAMES // 2]
             # The traceback of an endless recursion has thousands of lines.
@@ -312,7 +306,7 @@ class BlockReader:
         self._restarts.see(text, self._place)
         last = writer.block.chain[-1] if writer.block and writer.block.chain and writer.continuation else None
         naming = self._match(line, whole, f"{frames_text(last)}\n{last.text}" if last else "")
-        is_warning = bool(_NOT_FATAL.search(text))
+        is_warning = error_lines.is_warning(text)
         # Python prints an indented line of source code below each warning.
         is_python_warning = _PYTHON_WARNING.search(writer.previous if indent == 2 else text)
         is_output = (not naming or is_warning) and not is_python_warning
@@ -336,19 +330,20 @@ class BlockReader:
             self._add_block(line, naming, weight)
             if not is_soft:
                 return
-        elif not is_warning and stage is not Stage.STEP and _SOME_ERROR.search(text):
+        elif stage is not Stage.STEP and error_lines.reports_error(text):
             self._add_block(line, Naming(table().causes["error-line"], line), Weight.ERROR)
             return
         if is_bar:
             # A bar that is drawn again at the same count, as it is when its process exits, is no sign of life.
             count, self._bar_count = self._bar_count, _BAR_COUNT.findall(text)[:2]
-            if count == self._bar_count:
+            if count and count == self._bar_count:
                 return
         if stage:
             self._file.marks.append(Mark(stage, self._place, line, time, is_bar))
         if stage in (Stage.STEP, Stage.METRIC) and not is_bar and writer.open_tracebacks and not writer.frames:
             writer.open_tracebacks, writer.is_chained = 0, False
-        if stage is not Stage.EXIT and not text.startswith("wandb:") and not _NATIVE_TRACE.match(text):
+        is_in_table = not stage and _TABLE_ROW.match(text) and _TABLE_ROW.match(writer.previous)
+        if stage is not Stage.EXIT and not (text.startswith("wandb:") or _NATIVE_TRACE.match(text) or is_in_table):
             self._ordinary += 1
             self._recent.append(line)
 

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from envkit.logs.blocks import BlockReader
+from envkit.logs.error_lines import is_caught_exception
 from envkit.logs.explanation import Explanation, Need, excerpt, quoted
 from envkit.logs.lines import Line
 from envkit.logs.model import Block, Log
-from envkit.logs.ordinary import explain_ordinary, from_signature
+from envkit.logs.ordinary import explain_caught, explain_ordinary, from_signature
 from envkit.logs.scanning import scan
 from envkit.logs.signatures import Tier, table
 from envkit.logs.timeline import Diagnosis, diagnose
@@ -107,6 +108,8 @@ def _explain(blocks: Sequence[Block], log: Log, followed: Sequence[Block]) -> Ex
         is_alone = len(blocks) == 1
         others_noticed = any(b.tier is Tier.TIMEOUT or b.cause.name == "peer-lost" for b in followed)
         return explain_ordinary(first, log, is_one_of_many_ranks=is_alone and others_noticed)
+    if first.cause.name == "error-line" and not first.chain and is_caught_exception(first.line.text):
+        return explain_caught(first)
     if not (rule := first.cause.rule):
         return _explain_unknown(first)
     if rule is COLLECTIVE_TIMEOUT:

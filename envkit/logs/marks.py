@@ -13,7 +13,8 @@ _STEP = re.compile(
 )
 # The best epoch so far, or a limit on the epochs, says nothing about the present one.
 _OTHER_STEP = re.compile(
-    r"(?:best[\w ]{0,20}?|(?:max|warmup|start)_)(?:step|epoch|iter(?:ation)?)s?\W{0,4}\d+|epochs': \d+"
+    r"(?:best[\w ]{0,20}?|(?:max|warmup|start|every_n(?:_train)?)_)(?:step|epoch|iter(?:ation)?)s?\W{0,4}\d+"
+    r"|epochs': \d+"
 )
 _METRIC = re.compile(r"(?:\b|_)(?:loss|lr|ppl|acc(?:uracy)?|reward)\W{1,4}\d")
 # A metric belongs to a step if a counter with its total comes before any other number, whatever the step is called.
@@ -28,7 +29,7 @@ _PREPARATION = re.compile(
 )
 _BAD_NEWS = re.compile(r"fail|error|\bnot\b|unsuccess|abort|(?:status|code)\W{1,3}[1-9]")
 _SUCCESS = re.compile(
-    r"exits successfully|\bstate\W{1,12}completed|^successfully completed\.$|worker group successfully finished"
+    r"exits successfully|\bstate\W{1,30}completed|^successfully completed\.$|worker group successfully finished"
     r"|\bsubmitit .*job completed successfully"
     r"|\b(?:exit|return)[ _]?(?:code|status)\W{1,12}0\b(?!:[1-9])|with (?:status|code)\W{1,3}0\b"
 )
@@ -46,7 +47,8 @@ _COMPLETE = re.compile(
     rf" (?:with |the |all )?{_WORK}\b|train_runtime|`trainer.fit` stopped|\ball (?:\w+ ){{0,2}}{_OVER}"
     r"|\d epochs completed"
     r"|early.?stop(?!.*(?:counter|patience\W+\d))\w*(?:\W*$|\W+(?:at|trigger|after|no impr))"
-    r"|(?:训练|测试|评估)(?:完成|结束)|^\*{5} \w+ metrics \*{5}|\b(?:extraction|optimi[sz]ation) complete"
+    r"|(?:训练|测试|评估)(?:完成|结束)|^fit profiler report"
+    r"|^\*{5} \w+ metrics \*{5}|\b(?:extraction|optimi[sz]ation) complete"
 )
 _EXIT = re.compile(
     rf"\b(?:job|script|run|task|program)\b.{{0,40}}\b(?:{_OVER}|ends\b)|\b{_OVER}\w*\W{{1,3}}(?:at|on|job)\b"

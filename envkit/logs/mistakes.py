@@ -88,6 +88,8 @@ def _mistakes() -> list[_Mistake]:
 
 
 def _message(raised: Raised) -> str:
+    if not raised.kind:
+        return quoted(raised.line.text, 400)
     before, stated, message = raised.line.text.partition(f"{raised.kind}: ")
     return quoted(message if stated or before.rstrip(":").endswith(raised.kind) else before, 400)
 

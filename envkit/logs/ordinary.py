@@ -44,6 +44,14 @@ def explain_ordinary(block: Block, log: Log, *, is_one_of_many_ranks: bool) -> E
     return (describe and describe(block, values)) or from_signature(block)
 
 
+def explain_caught(block: Block) -> Explanation:
+    """Explain an exception of which the program has printed only the message."""
+    message = "The program caught an exception, printed its message with no traceback, and did no more work."
+    locate = Fix.say("to see where it is raised, call traceback.print_exc() in the except clause that prints this line")
+    specific = specific_fix(Raised(kind="", line=block.line, frames=[]))
+    return Explanation(RANK_CRASHED, message, specific + locate if specific else locate)
+
+
 def from_signature(block: Block) -> Explanation:
     """Return the message and the fix of the block's signature, filled in with what its line says."""
     cause, values = block.cause, values_of(block.naming)

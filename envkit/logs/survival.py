@@ -7,7 +7,7 @@ from itertools import islice
 
 from envkit.logs.endings import ending_of
 from envkit.logs.model import Block, Log, LogFile, Mark, Stage, Weight
-from envkit.logs.runs import of_last_run
+from envkit.logs.runs import OPENING_LINES, of_last_run
 from envkit.logs.signatures import Tier
 
 # To judge an error, look at no more than this many marks after it, so that a huge log stays fast.
@@ -16,6 +16,7 @@ _LOOKED_AHEAD = 60
 _STEPS_OF_A_NEW_RUN = 20
 # A program that prints this many ordinary lines after an error has carried on.
 _LINES_OF_CARRYING_ON = 30
+_LINES_OF_A_NEW_RUN = 200
 _LINES_AFTER_A_MINOR_ERROR = 2
 _TIMES_OF_A_HABIT = 3
 _COPIES_OF_A_LOOP = 100
@@ -79,11 +80,24 @@ class _Judge:
     def _is_complete_after(self, block: Block) -> bool:
         return bool(self._completions) and self._completions[-1].place > block.place
 
+    def _has_succeeded_before(self, block: Block) -> bool:
+        """Tell whether a message belongs to the scheduler's epilogue, which has reported the job as completed."""
+        last = self._completions[-1] if self._completions else None
+        is_state = last and last.stage is Stage.SUCCESS and re.search(r"State\W+COMPLETED", last.line.text)
+        return bool(last and is_state and 0 <= block.place.ordinary - last.place.ordinary <= _LINES_OF_CARRYING_ON)
+
     def _was_replaced(self, block: Block, later: list[Mark]) -> bool:
         """Tell whether the job went on without a process that died: with a restart, or with its next command."""
         if block.tier is Tier.STOPPED and not self._is_complete_after(block):
             # A job that was requeued, or started again by hand, appends to the same log.
             return len(later) >= _LOOKED_AHEAD and (self.has_ending or self._stops[-1] is not block)
+        # A process that had not begun its work has no output left in a buffer. Nor is a new run's output its own.
+        died_at_once = not block.frames and block.tier is Tier.APPLICATION and block.place.ordinary < OPENING_LINES
+        is_followed = died_at_once or any(place > block.place for place in self._file.restarts)
+        is_reported = bool(self._reports) and self._reports[-1].place.ordinary > block.place.ordinary + OPENING_LINES
+        lines_after = self._file.end.ordinary - block.place.ordinary
+        if is_followed and self.has_ending and not is_reported and lines_after >= _LINES_OF_A_NEW_RUN:
+            return True
         # A process that died while it was importing had printed no steps.
         if block.frames and not block.frames[0].source.startswith(("import ", "from ")):
             # Python flushes standard output when it exits, which is after the traceback. So earlier steps can stand
@@ -105,6 +119,8 @@ class _Judge:
         is_reported = bool(self._reports) and self._reports[-1].place > block.place
         if is_reported and not block.cause.is_minor:
             return False
+        if not block.chain and self._has_succeeded_before(block):
+            return True
         # One summary may come from a `finally` clause or from the job script. Several show that the program went on.
         if self._is_complete_after(block) or (len(self._summaries) == 3 and self._summaries[0].place > block.place):
             return True

@@ -25,6 +25,7 @@ def report_on(tmp_path, text, **options):
 
 CRASH, HANDLED = traceback("KeyError: 'label'"), traceback("OSError: bad image", "load")
 OPENING = "PID: 7\nReading the configuration\nLooking for graphics cards\nThe network has many layers\n"
+REFUSED = "main.py: error: unrecognized arguments: --fast\n"
 OUTCOMES = {
     "the launcher says so": (f"{STEPS}[launch.py:1:main] Process 7 exits successfully.\n", "finished"),
     "the program says so": (f"{STEPS}Training complete\n", "finished"),
@@ -90,6 +91,27 @@ OUTCOMES = {
     "a worker reports SIGTERM": (f"{STEPS}== worker received signal SIGTERM!\n", "cancelled"),
     "submitit reports success": (f"{STEPS}submitit INFO (12:00) - Job completed successfully\n", "finished"),
     "submitit reports a failure": (f"{STEPS}Submitted job triggered an exception\n", "failed"),
+    "a step with a rate is no bar that is drawn again": (
+        "".join(f"step {n}/9 loss 2 (7.8 it/s)\n" for n in range(1, 10)),
+        "finished",
+    ),
+    "a long table after the training": (f"{STEPS}Training complete\n" + "| a | b |\n" * 200, "finished"),
+    "an error in the epilogue of a completed job": (f"{STEPS}State{' ' * 15}: COMPLETED\nError: no data\n", "finished"),
+    "a caught exception at a low log level": (
+        f"{FULL_BAR}INFO - 'Net' object has no attribute 'query'\nINFO - Total running time: 5\n",
+        "failed",
+    ),
+    "a caught exception that is skipped": (f"{STEPS}skipping a: list index out of range\nDone\n", "finished"),
+    "a caught exception after a save": ("Saved a.json\nAn unexpected error occurred: timeout\n", "failed"),
+    "a tool gives up": ("Could not locate the index\n", "failed"),
+    "a tool goes on": (f"Could not locate the index\n{STEPS}Training complete\n", "finished"),
+    "a signal handler reports Ctrl-C": (f"{STEPS}Interrupt signal received, exiting\n", "cancelled"),
+    "refused arguments, then a long run": (REFUSED + "reading a sample\n" * 300 + "Saved a.pkl\n", "finished"),
+    "refused arguments, then the script's last words": (f"{REFUSED}Saved a.pkl\n", "failed"),
+    "a package logs what it caught while it was imported": (
+        f"ERROR: no GPU library\n{CRASH.replace('/p/', '/e/site-packages/fast/')}{TIME_LIMIT}",
+        "timed-out",
+    ),
     "it just stops": (STEPS, "no-ending"),
     "it stops in a bar": (BARS, "no-ending"),
     "it stops after loading": ("Loading shards: 100%|#| 2/2 [00:01<00:00, 1.0it/s]\nloading data done\n", "no-ending"),

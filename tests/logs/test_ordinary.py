@@ -196,6 +196,16 @@ def test_with_an_environment_the_fix_uses_what_is_installed(tmp_path, records):
         (raised("ValueError: Bad split: test. Available splits: ['train']"), "has no split test"),
         (raised("ValueError: Expected integer n >= 1, but got 0.3"), "needs integer n >= 1, and gets 0.3"),
         (raised("RuntimeError: Expected canUse32BitIndexMath(input) to be true"), "smaller batches"),
+        ("INFO - name 'rate' is not defined\n", "import or define rate"),
+        ("An error occurred: the queue is odd\n", "traceback.print_exc()"),
+        ("CondaValueError: prefix already exists: /e/a\n", "conda env update"),
+        (raised("IndexingError: Unalignable boolean Series provided as indexer"), "reindex"),
+        (raised("ValueError: dict contains fields not in fieldnames: 'n'"), "add 'n' to the fieldnames"),
+        (
+            'Traceback (most recent call last):\n  File "/lib/multiprocessing/connection.py", line 3, in a\n'
+            "    write()\nBrokenPipeError: [Errno 32] Broken pipe\n",
+            "and its main process lost contact",
+        ),
         (raised("RuntimeError: Non-finite loss"), "lower the learning rate"),
         (raised("torch._dynamo.exc.Unsupported: call_method f"), "fullgraph"),
         (raised("PicklingError: Can't pickle <function <lambda> at 0x1>"), "define it with def"),
