@@ -56,6 +56,7 @@ _KEPT_FRAMES = 60
 _CONTINUATION = 10
 _LONGEST_CHAIN = 8
 _MARKS_OF_WORK = 4
+_LINES_OF_WORK = 200
 _MOST_WRITERS = 50_000
 _MOST_FACTS = 5000
 
@@ -132,7 +133,8 @@ class BlockReader:
     def close(self, line_count: int) -> None:
         self._file.end, self._file.line_count = self._place, line_count
         # Job scripts often end with the command `date`. Anywhere else, or before any work, a date shows nothing.
-        if is_date(self._last_text) and len(self._file.marks) >= _MARKS_OF_WORK:
+        has_worked = len(self._file.marks) >= _MARKS_OF_WORK or self._ordinary >= _LINES_OF_WORK
+        if is_date(self._last_text) and has_worked:
             self._file.marks.append(Mark(Stage.EXIT, self._place, Line(self._number, self._last_text, Origin())))
 
     def _read_line(self, number: int, whole: str) -> None:
@@ -241,7 +243,9 @@ class BlockReader:
             writer.open_tracebacks, writer.indent, writer.continuation = 1, max(indent - 2, 0), 0
             if found.start() < 200 and line.text[: found.start()].endswith(":   "):
                 self._learn_prefix(line.text[: found.start() - 2])
-            if not (writer.block and (writer.is_chained or self._ordinary == writer.block.place.ordinary)):
+            # A frame with no function is that of a program that does not compile, which is a new process.
+            is_beside = writer.block and self._ordinary == writer.block.place.ordinary and (found[3] or found[6])
+            if not (writer.block and (writer.is_chained or is_beside)):
                 writer.frames, writer.weight, writer.in_thread = [], Weight.ERROR, False
         if found:
             path, number, function = found.group(1, 2, 3) if found[2] else found.group(4, 5, 6)

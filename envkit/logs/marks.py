@@ -47,12 +47,13 @@ _COMPLETE = re.compile(
     rf" (?:with |the |all )?{_WORK}\b|train_runtime|`trainer.fit` stopped|\ball (?:\w+ ){{0,2}}{_OVER}"
     r"|\d epochs completed"
     r"|early.?stop(?!.*(?:counter|patience\W+\d))\w*(?:\W*$|\W+(?:at|trigger|after|no impr))"
-    r"|(?:训练|测试|评估)(?:完成|结束)|^fit profiler report"
+    r"|(?:训练|测试|评估)(?:完成|结束)|^fit profiler report|\btraining stops\b"
     r"|^\*{5} \w+ metrics \*{5}|\b(?:extraction|optimi[sz]ation) complete"
 )
 _EXIT = re.compile(
     rf"\b(?:job|script|run|task|program)\b.{{0,40}}\b(?:{_OVER}|ends\b)|\b{_OVER}\w*\W{{1,3}}(?:at|on|job)\b"
-    rf"|^\W*(?:echo\W+)?(?:{_OVER}\w*|end|success)\W*$|\b(?:end|finish)(?:ing)?[ _]?(?:time|date|of job)\b|^end\w*\W+\w"
+    rf"|^\W*(?:echo\W+)?(?:{_OVER}\w*|end|fin|success)\W*$"
+    r"|\b(?:end|finish)(?:ing)?[ _]?(?:time|date|of job)\b|^end\w*\W+\w"
     r"|^wandb: (?:find logs at|synced |run summary|you can sync|waiting for w&b process to finish)"
     r"|^wandb: .*view run .* at:"
     r"|destroy_process_group\(\) was not called|process group has not been destroyed|destroy complete"
@@ -64,6 +65,7 @@ _EXIT = re.compile(
 _SUMMARY = re.compile(
     rf"\b{_OVER}|\bsuccess|\b(?:saved?|saving|written|wrote|writing|stored|exported|elapsed|took)\b|{_OVER_OR_SAVED_ABROAD}"
     r"|\b(?:total|training|run|execution|wall|cpu)[ _-]?time"
+    r"|^\W*(?:(?:time|duration)\b[^\d]{0,14}[\d.:]+ ?\w*|[\d.]+ (?:seconds|minutes|hours))\W*$"
     r"|\btime (?:taken|used|cost|spent)|\b(?:eval|predict)_\w+(?: +=|':)"
     r"|(?:\b|_)(?:acc|accura\w+|f1|m?iou|dice|dsc|m?ap(?=[\d@:])|psnr|ssim|r?mse|mae|fid|[wc]er|perplexity|ppl|ndcg|bleu"
     r"|rouge\w*|au(?:ro)?c|precision|recall|scores?|throughput)(?![a-z]).*\d"

@@ -123,6 +123,10 @@ def _missing_module(block: Block, values: dict[str, str]) -> Explanation:
             f'check that it exists, and add the folder that holds {top} to the path: export PYTHONPATH="$PWD"'
         )
         return Explanation(MODULE_NOT_FOUND, message, fix.otherwise(Fix.say("install the project: pip install -e .")))
+    if top in ("os", "encodings"):
+        message = "Python cannot find its own standard library, because it is given the folders of another Python."
+        fix = Fix.say("start the Python that belongs to the loaded modules, or unset PYTHONHOME and PYTHONPATH")
+        return Explanation(MODULE_NOT_FOUND, message, fix)
     if top in sys.stdlib_module_names or top in ("distutils", "imp"):
         message = f"{python} lacks {module}, which is part of other versions or builds of Python."
         return Explanation(MODULE_NOT_FOUND, message, Fix.say(f"use a Python that has {top}, such as conda's"))

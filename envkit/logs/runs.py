@@ -15,8 +15,8 @@ OPENING_LINES, _RECURRING_LINES = 20, 3
 _SHORTEST_OPENING = 15
 # After a job was stopped, this many lines of progress that no buffer can have held back show that it was started again.
 _STEPS_OF_A_NEW_RUN = 20
-# A process that is being stopped raises all sorts of exceptions, but not these.
-_NEVER_FROM_A_STOP = ("module-not-found", "program-syntax", "name-not-found")
+# These show a process that is starting. One that is being stopped raises all sorts of exceptions, but not these.
+FAULTS_AT_START = ("module-not-found", "program-syntax", "name-not-found")
 
 
 class RestartFinder:
@@ -87,7 +87,7 @@ def _after_stops(failures: list[Block], file: LogFile) -> Iterator[Place]:
     stops = [
         block for block in failures if block.tier is Tier.STOPPED and last_death and block.place < last_death.place
     ]
-    if last_death and stops and last_death.cause.name in _NEVER_FROM_A_STOP:
+    if last_death and stops and last_death.cause.name in FAULTS_AT_START:
         yield stops[-1].place
     elif last_death and stops:
         between = (mark for mark in file.progress if stops[-1].place < mark.place < last_death.place)

@@ -7,7 +7,7 @@ from itertools import islice
 
 from envkit.logs.endings import ending_of
 from envkit.logs.model import Block, Log, LogFile, Mark, Stage, Weight
-from envkit.logs.runs import OPENING_LINES, of_last_run
+from envkit.logs.runs import FAULTS_AT_START, OPENING_LINES, of_last_run
 from envkit.logs.signatures import Tier
 
 # To judge an error, look at no more than this many marks after it, so that a huge log stays fast.
@@ -41,13 +41,16 @@ def _not_survived(errors: list[Block], judge: "_Judge") -> list[Block]:
     survived: Counter[str] = Counter()
     # An unnamed error that comes very often before the job's ending is that of a loop which has gone on.
     copies = Counter(_shape(block) for block in errors if block.cause.name == "error-line" and not block.chain)
-    failures = []
+    failures: list[Block] = []
     for block in errors:
         is_message = block.weight is Weight.ERROR and not block.chain and block.tier >= Tier.APPLICATION
         shape = _shape(block) if is_message else ""
         is_habit = survived[shape] >= _TIMES_OF_A_HABIT or (copies[shape] >= _COPIES_OF_A_LOOP and judge.has_ending)
         if (shape and is_habit) or judge.survived(block):
             survived[shape] += 1
+            if block.weight is Weight.FATAL and block.cause.name in FAULTS_AT_START:
+                # A new process started here, and the job went on even after that one. So it outlived the earlier ones.
+                failures.clear()
         else:
             failures.append(block)
     return failures
@@ -67,6 +70,9 @@ class _Judge:
         self._progress = file.progress
         self._completions = [mark for mark in file.marks if mark.stage in (Stage.COMPLETE, Stage.SUCCESS)]
         self._summaries = [mark for mark in file.marks if mark.stage is Stage.SUMMARY][-3:]
+        # wandb reports success only for a process that has not raised an exception.
+        successes = [mark.place for mark in file.marks[-_LOOKED_AHEAD:] if "to finish... (success)" in mark.line.text]
+        self._new_runs = [*file.restarts[-1:], *successes]
         self._reports = [block for block in file.blocks if block.tier is Tier.REPORT]
         self._stops = [block for block in file.blocks if block.tier is Tier.STOPPED]
 
@@ -93,13 +99,13 @@ class _Judge:
             return len(later) >= _LOOKED_AHEAD and (self.has_ending or self._stops[-1] is not block)
         # A process that had not begun its work has no output left in a buffer. Nor is a new run's output its own.
         died_at_once = not block.frames and block.tier is Tier.APPLICATION and block.place.ordinary < OPENING_LINES
-        is_followed = died_at_once or any(place > block.place for place in self._file.restarts)
+        is_followed = died_at_once or any(place > block.place for place in self._new_runs)
         is_reported = bool(self._reports) and self._reports[-1].place.ordinary > block.place.ordinary + OPENING_LINES
         lines_after = self._file.end.ordinary - block.place.ordinary
         if is_followed and self.has_ending and not is_reported and lines_after >= _LINES_OF_A_NEW_RUN:
             return True
-        # A process that died while it was importing had printed no steps.
-        if block.frames and not block.frames[0].source.startswith(("import ", "from ")):
+        # A process that did not compile, or died while it was importing, had printed no steps.
+        if block.frames and block.frames[0].function and not block.frames[0].source.startswith(("import ", "from ")):
             # Python flushes standard output when it exits, which is after the traceback. So earlier steps can stand
             # below it. Only those count that cannot have come from that buffer.
             index = bisect_right(self._reports, block.place.order - 1, key=lambda report: report.place.order)

@@ -25,7 +25,8 @@ DISTRIBUTION_OF_MODULE = {
 WELL_KNOWN_MODULES = re.findall(
     r"\w+",
     """accelerate albumentations bitsandbytes datasets deepspeed diffusers einops evaluate flash_attn h5py imageio jax
-    keras librosa lightning loguru matplotlib networkx nltk numba numpy omegaconf openai optuna pandas peft psutil
+    joblib keras librosa lightgbm lightning loguru matplotlib mmcv mmengine mpi4py networkx nltk numba numpy omegaconf
+    openai optuna pandas peft plotly psutil pyarrow pydantic spacy statsmodels sympy xarray xgboost
     pytorch_lightning ray requests safetensors scipy seaborn sentence_transformers sentencepiece tensorboard
     tensorboardX tensorflow tiktoken timm tokenizers torch torch_geometric torchaudio torchmetrics torchvision tqdm
     transformers triton trl vllm wandb xformers""",

@@ -32,6 +32,7 @@ IN_BASH = [
     (MISUSED, "set -- 1\nN=$1\nN=2\nseq $N", "N=2\n", ""),
     (SYNTAX, 'declare -a seeds=(1, 2)\necho "${seeds[@]}"', ",", ""),
     (SYNTAX, 'A=("a" "b", "c")\necho "${A[@]}"', ",", ""),
+    (SYNTAX, 'bash -c "\necho "a b"\necho c\n"', '"a b"', "a b"),
     (SYNTAX, "nice A=1 printenv A", "nice A=1", "A=1 nice"),
     (UNSET, 'set -u\nif [ -z "$RATE" ]; then echo none; fi', "$RATE", "${RATE:-}"),
     (UNSET, "RUN_PATH=a\nmkdir -p $RUN_PATH\nls -d ./$RUN_PATNH", "PATNH", "PATH"),
@@ -58,6 +59,14 @@ OTHERS = [
     (CUT, f"{FIT} \\\n  --fast\n  > a.log", "--fast", "--fast \\"),
     (MISUSED, f"for i in 1 2; do {FIT} --name {{i}} > $i.log; done", " {i}", " ${i}"),
     (MISUSED, f'#SBATCH -a 0-3\n{FIT} $(sed -n "${{SLURM_ARRAY_TASK_ID}}p" names)', "0-3", "1-4"),
+    (SYNTAX, f"{FIT} --name %1", "%", "$"),
+    (SETUP, "PyTorch/2.1.2-foss-2023a", "Py", "module load Py"),
+    (
+        "warning file-not-found",
+        'F=$(readlink -f "$0")\ncd "$(dirname $F)"',
+        '$(readlink -f "$0")',
+        "$SLURM_SUBMIT_DIR/a",
+    ),
     (SETUP, "module laod cuda", "laod", "load"),
     (SETUP, "pip install deepseed", "deepseed", "deepspeed"),
     (SETUP, "pip install sklearn", "sklearn", "scikit-learn"),
@@ -159,6 +168,30 @@ def test_a_task_of_an_array_is_a_job_even_with_no_directive(problems):
     text = f"#!/bin/bash\nmkdir -p $target\n{FIT} ${{SLURM_ARRAY_TASK_ID}}"
     assert problems(text) == [UNSET]
     assert problems(text.replace("${SLURM_ARRAY_TASK_ID}", "1")) == []
+
+
+@pytest.mark.parametrize(
+    ("commands", "status"),
+    [
+        (f"{FIT}\nlm_eval --model hf --tasks a --device cuda", "passed"),
+        ("lm_eval --model hf --tasks a --device cuda", "skipped"),
+        ("pyinstrument fit.py", "passed"),
+    ],
+)
+def test_evaluators_and_profilers(project, commands, status):
+    report = lint(write(project / "job.sh", HEAD + commands))
+    assert [check.status for check in report.checks if check.name == "launch"] == [status]
+
+
+def test_a_directive_that_the_submitting_script_may_replace(project, problems):
+    text = f"{HEAD}#SBATCH -p $QUEUE\n{FIT}"
+    assert problems(text) == ["error sbatch-variable-in-directive"]
+    write(project / "submit.sh", "sbatch -p long job.sh")
+    assert problems(text) == ["warning sbatch-variable-in-directive"]
+
+
+def test_a_placeholder_between_hash_signs(problems):
+    assert problems(f"{HEAD}#SBATCH --array=0-##count##\n{FIT}") == [OPTION]
 
 
 def test_a_tilde_in_a_quoted_default_stays(problems):

@@ -26,6 +26,7 @@ def report_on(tmp_path, text, **options):
 CRASH, HANDLED = traceback("KeyError: 'label'"), traceback("OSError: bad image", "load")
 OPENING = "PID: 7\nReading the configuration\nLooking for graphics cards\nThe network has many layers\n"
 REFUSED = "main.py: error: unrecognized arguments: --fast\n"
+SAMPLES, WANDB = "reading a sample\n" * 300, "wandb: Waiting for W&B process to finish... "
 OUTCOMES = {
     "the launcher says so": (f"{STEPS}[launch.py:1:main] Process 7 exits successfully.\n", "finished"),
     "the program says so": (f"{STEPS}Training complete\n", "finished"),
@@ -106,12 +107,23 @@ OUTCOMES = {
     "a tool gives up": ("Could not locate the index\n", "failed"),
     "a tool goes on": (f"Could not locate the index\n{STEPS}Training complete\n", "finished"),
     "a signal handler reports Ctrl-C": (f"{STEPS}Interrupt signal received, exiting\n", "cancelled"),
-    "refused arguments, then a long run": (REFUSED + "reading a sample\n" * 300 + "Saved a.pkl\n", "finished"),
+    "refused arguments, then a long run": (f"{REFUSED}{SAMPLES}Saved a.pkl\n", "finished"),
     "refused arguments, then the script's last words": (f"{REFUSED}Saved a.pkl\n", "failed"),
     "a package logs what it caught while it was imported": (
         f"ERROR: no GPU library\n{CRASH.replace('/p/', '/e/site-packages/fast/')}{TIME_LIMIT}",
         "timed-out",
     ),
+    "a run that cannot compile, between a crash and a run that finishes": (
+        CRASH + '  File "a.py", line 1\n    f(\nSyntaxError: invalid syntax\n' + STEPS + "Training complete\n",
+        "finished",
+    ),
+    "a crash, then a run whose wandb reports success": (f"{CRASH}{SAMPLES}{WANDB}(success).\n", "finished"),
+    "a crash, then its own wandb's last words": (f"{CRASH}{SAMPLES}{WANDB}(failed 1).\n", "failed"),
+    "the date after much output": (f"{SAMPLES}Tue Mar 19 09:46:51 UTC 2024\n", "finished"),
+    "the time that the run took": (f"{STEPS}--- 3137.8 seconds ---\n", "finished"),
+    "the time that each step takes": ("".join(f"step {n}\ntime: 1.{n}\n" for n in range(30)), "no-ending"),
+    "it is killed in the middle of a line": (f"{STEPS}step 31 loss 2.9Killed\n", "failed"),
+    "MPICH cannot start the program": ("execvp error on file a.out (Permission denied)\n", "failed"),
     "it just stops": (STEPS, "no-ending"),
     "it stops in a bar": (BARS, "no-ending"),
     "it stops after loading": ("Loading shards: 100%|#| 2/2 [00:01<00:00, 1.0it/s]\nloading data done\n", "no-ending"),

@@ -28,12 +28,15 @@ MPI_LAUNCHERS = frozenset(
 )
 # Programs that run the command which follows their own options, in the same place.
 WRAPPERS = frozenset(
-    "env exec time nohup stdbuf timeout numactl taskset nice nsys ncu xvfb-run unbuffer setsid".split()
+    """env exec time nohup stdbuf timeout numactl taskset nice nsys ncu xvfb-run unbuffer setsid pyinstrument kernprof
+    scalene viztracer""".split()
 )
 # Programs that do so, in an environment of their own, when their first argument is `run`.
 RUNNERS = frozenset("uv pixi poetry pipenv pdm hatch conda mamba micromamba envkit".split())
 # Programs that hand a command to another job or service, where nothing of this job's allocation holds.
 SUBMITTERS = frozenset("sbatch salloc qsub bsub ray kubectl sky".split())
+# Programs that score a model, and train none.
+EVALUATORS = frozenset("lm_eval lm-eval alpaca_eval lighteval".split())
 # Programs and builtins that start none of their arguments.
 UTILITIES = frozenset(
     """. : [ activate alias awk basename bc bjobs break cat cd chgrp chmod chown clear cmake command continue cp curl

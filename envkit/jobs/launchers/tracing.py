@@ -367,8 +367,8 @@ class _Tracer:
             self._give_up(command)
             if "--" in texts[:-1]:
                 self._go_on(command, command.words[texts.index("--") + 2 :], replace(command.place, is_wrapped=True))
-        elif base in programs.SUBMITTERS:
-            # A job often submits itself or its successor.
+        elif base in programs.SUBMITTERS | programs.EVALUATORS:
+            # Beside its training, a job often submits its successor, or scores its model.
             self._give_up(command, may_be_helper=True)
         elif name == "eval":
             self._may_have_conda = script.has_unknown_setup = True

@@ -41,7 +41,7 @@ UNIT_MISSING = Rule(
 
 # A value that a person or a program is to fill in, such as <ACCOUNT>, {nodes} or NUM_GPUS.
 _TO_BE_FILLED_IN = re.compile(
-    r"[<{@]|%[sd(]|\[[A-Za-z]|\.\.\.|\?\?|__|[=: ][A-Z]+_[A-Z_]+\b"
+    r"[<{@]|##\w+##|%[sd(]|\[[A-Za-z]|\.\.\.|\?\?|__|[=: ][A-Z]+_[A-Z_]+\b"
     r"|[=: ](TIME|NODES|GPUS|CPUS|MEM|MEMORY|NAME|TODO)\b|(?i:xx|your)"
 )
 _TOO_FEW_MEGABYTES = 512
@@ -96,6 +96,8 @@ def _check_for_variable(script: Script, number: int, line: str) -> Iterator[Find
         fix = Fix.say(f"write the value itself, or submit with: {scheduler.submit_command} {arguments} SCRIPT")
     is_in_folder = is_log and "/" in arguments[variable.start() :]
     is_harmful = is_in_folder or any(setting.name not in _COSMETIC for setting in read.settings)
+    # Options on the command line that submits the job replace its directives.
+    is_harmful = is_harmful and not script.project.index.is_submitted(script.sources[0].path.name)
     if scheduler is not SLURM and (is_log or not read.settings):
         # Torque expands variables in the paths of logs, and so do some sites of the others.
         return

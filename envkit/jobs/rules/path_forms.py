@@ -11,6 +11,7 @@ from envkit.jobs.shell.words import HOME_FOLDER, SUBMIT_FOLDER, absolute, printa
 from envkit.rules import Finding, Fix
 from envkit.rules.shared import FILE_NOT_FOUND
 
+_FINDS_ITSELF = re.compile(r"(dirname|readlink|realpath)\b.*\$\{?(0\b|BASH_SOURCE)")
 _LACKS_ITS_SLASH = re.compile(r"(?:\./)?(home\d?|scratch|gpfs|lustre|mnt|nfs|cluster|[Uu]sers)/[^/]+/[^/]")
 
 
@@ -29,7 +30,7 @@ def _check_own_path(script: Script) -> Iterator[Finding]:
     ):
         return
     for line, text in script.nodes("command_substitution"):
-        if line <= len(source.lines) and re.search(r"dirname\b.*\$\{?(0\b|BASH_SOURCE)", text):
+        if line <= len(source.lines) and "dirname" in source.text and _FINDS_ITSELF.search(text):
             message = f"{script.scheduler.name} runs a copy of the script, so this is its spool folder, and not yours."
             yield script.finding(FILE_NOT_FOUND, line, "$0", message, Fix.say(f"start from ${variable}"), "warning")
             return

@@ -19,6 +19,9 @@ SETUP_HAS_NO_EFFECT = Rule(
     remedy="Make the change that the finding names.",
 )
 
+# EasyBuild names a module by its version and its toolchain.
+_MODULE_WITH_TOOLCHAIN = re.compile(r"[\w+-]+/\d[\w.]*-(foss|fosscuda|intel|gfbf|gompi|GCC|GCCcore|CUDA)-[\w.-]+")
+
 
 def check_setup(script: Script) -> Iterator[Finding]:
     for command in script.commands:
@@ -50,6 +53,8 @@ def _misuse(script: Script, command: Command) -> tuple[str, str] | None:
             return "This is not an activation script, so the shell cannot source it.", "source PREFIX/bin/activate"
         if "/Scripts/activate" in operands[0]:
             return "A venv has a folder Scripts only on Windows.", "write bin/activate"
+    if _MODULE_WITH_TOOLCHAIN.fullmatch(name):
+        return "This is the name of a module, and the shell runs it as a command.", f"write module load {name}"
     if name == "cd" and len(operands) > 1:
         return "cd takes one folder, and refuses more.", "put the path in quotes, or put the rest on a line of its own"
     if name == "module" and operands and (operands in (["load"], ["add"]) or re.search(r"/\d", operands[0])):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from envkit.jobs.launchers.programs import SUBMITTERS, UTILITIES, is_known_program
+from envkit.jobs.launchers.programs import SHELLS, SUBMITTERS, UTILITIES, is_known_program
 from envkit.jobs.launchers.script import Command, Script
 from envkit.jobs.rules.shell_code import SCRIPT_SYNTAX
 from envkit.jobs.shell.words import UNKNOWN, printable
@@ -137,6 +137,7 @@ def check_slips(script: Script) -> Iterator[Finding]:
         yield from _check_name(script, command)
         yield from _check_typography(script, command)
         yield from _check_literal_words(script, command)
+        yield from _check_cut_code(script, command)
     yield from _check_getopts(script)
     yield from _check_background(script)
 
@@ -181,6 +182,16 @@ def _check_name(script: Script, command: Command) -> Iterator[Finding]:
         yield script.finding(PROGRAM_NOT_FOUND, command.line, name, message, fix, "warning")
 
 
+def _check_cut_code(script: Script, command: Command) -> Iterator[Finding]:
+    """Report a quote inside `bash -c "..."` that ends the code, so that its later lines become arguments."""
+    if command.name in SHELLS and command.texts[:1] == ["-c"] and any("\n" in text for text in command.texts[2:]):
+        code = command.words[2]
+        if "\n" in code.text and code.lines:
+            message = f"A quote on this line ends the code of {command.name} -c, so the lines below it never run."
+            fix = Fix.say("escape the inner quotes, or use the other kind of quote")
+            yield script.finding(SCRIPT_SYNTAX, code.lines[-1], "quotes", message, fix, "warning")
+
+
 def _check_typography(script: Script, command: Command) -> Iterator[Finding]:
     """Report the dashes and quotes that a word processor or a web page puts in place of plain ones."""
     for word in () if command.name in ("echo", "printf") else command.words:
@@ -200,6 +211,10 @@ def _check_literal_words(script: Script, command: Command) -> Iterator[Finding]:
             continue
         elif command.name in UTILITIES and re.search(r"(?<![%+])%[jxA]\b", word.text) and "/" in word.text:
             message, fix = "Only Slurm replaces %j and the like, in the names of logs.", "write $SLURM_JOB_ID for %j"
+        elif (
+            command.name not in UTILITIES and re.fullmatch(r"%[1-9]", word.text) and is_known_program(command.words[0])
+        ):
+            message, fix = f"Only Windows puts an argument in place of {word.text}.", f"write ${word.text[1]}"
         elif is_outermost and _LEFT_TO_FILL_IN.search(word.text):
             message, fix = f"{printable(word.text)[:100]} looks like a placeholder.", "put the real path in its place"
         elif before is command.words[0] and command.name in _NO_ASSIGNMENTS and re.match(r"[A-Z]\w*=", word.text):
