@@ -9,7 +9,7 @@ _BAR = re.compile(r"\d ?(?:it/s|s/it|batch/s|s/batch|step/s|s/step)\b|\d%\||\?it
 _STEP = re.compile(
     r"(?:\b|_)(?:step|epoch|iter(?:ation)?|batch|episode|update|round|tick|ep)s?\W{0,4}\d|\d+/\d+ \[[=>.]+\]"
     r"|\d/\d+\](?: ?\[ *\d+/|\W+(?:eta|loss))|\bit \d+\]|\[ *\d+ ?/ ?\d+(?: \( *\d+%\))?\].*\bloss"
-    r"|^\W+\d+ ?/ ?\d+\W+$"
+    r"|^\W+\d+ ?/ ?\d+\W+$|\b(?:task|fold|trial|run|file|chunk|shard|sample|image) \d+ ?(?:/|of) ?\d+\W*$"
 )
 # The best epoch so far, or a limit on the epochs, says nothing about the present one.
 _OTHER_STEP = re.compile(

@@ -124,6 +124,8 @@ OUTCOMES = {
     "the time that each step takes": ("".join(f"step {n}\ntime: 1.{n}\n" for n in range(30)), "no-ending"),
     "it is killed in the middle of a line": (f"{STEPS}step 31 loss 2.9Killed\n", "failed"),
     "MPICH cannot start the program": ("execvp error on file a.out (Permission denied)\n", "failed"),
+    "it stops at a task that is not the last": ("Total time: 9.5\ntask 1 / 20\ntask 2 / 20\n", "no-ending"),
+    "the last task": ("task 1 of 2\ntask 2 of 2\n", "finished"),
     "it just stops": (STEPS, "no-ending"),
     "it stops in a bar": (BARS, "no-ending"),
     "it stops after loading": ("Loading shards: 100%|#| 2/2 [00:01<00:00, 1.0it/s]\nloading data done\n", "no-ending"),
