@@ -201,7 +201,8 @@ def _has_restarted(loop: Sequence[_Count]) -> bool:
 
 def _count(step: Mark) -> _Count | None:
     """Return a step's first counter that is not complete, or else its first. Outer loops are printed first."""
-    text = step.line.text[:400]
+    # Counters such as 5,000/5,000 have commas between the thousands.
+    text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", step.line.text[:400])
     epoch = found[1] if (found := _EPOCH.search(text)) else ""
     counts = [
         # Epochs and steps are often counted from 0. A progress bar counts what is complete.

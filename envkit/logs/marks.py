@@ -5,7 +5,7 @@ import re
 from envkit.logs.model import Stage
 
 # These patterns are matched against the line in lower case.
-_BAR = re.compile(r"\d ?(?:it/s|s/it|batch/s|s/batch|step/s|s/step)\b|\d%\||\?it/s")
+_BAR = re.compile(r"\d ?(?:it/s|s/it|batch/s|s/batch|step/s|s/step)\b|\d%(?:\|| \u2501)|\?it/s")
 _STEP = re.compile(
     r"(?:\b|_)(?:step|epoch|iter(?:ation)?|batch|episode|update|round|tick|ep)s?\W{0,4}\d|\d+/\d+ \[[=>.]+\]"
     r"|\d/\d+\](?: ?\[ *\d+/|\W+(?:eta|loss))|\bit \d+\]|\[ *\d+ ?/ ?\d+(?: \( *\d+%\))?\].*\bloss"
@@ -44,7 +44,7 @@ _WORK = (
 )
 _COMPLETE = re.compile(
     rf"\b{_WORK}\W{{1,2}}(?:is |has |was |process |run |successfully )*{_OVER}|\b(?:finished|completed|done|end of)"
-    rf" (?:with |the |all )?{_WORK}\b|train_runtime|`trainer.fit` stopped|\ball (?:\w+ ){{0,2}}{_OVER}"
+    rf" (?:with |the |all )?{_WORK}\b|train_runtime|`trainer.fit` stopped|\ball (?:\w+ ){{0,2}}(?:{_OVER}|processed)"
     r"|\d epochs completed"
     r"|early.?stop(?!.*(?:counter|patience\W+\d))\w*(?:\W*$|\W+(?:at|trigger|after|no impr))"
     r"|(?:训练|测试|评估)(?:完成|结束)|^fit profiler report|\btraining stops\b"

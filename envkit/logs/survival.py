@@ -92,8 +92,14 @@ class _Judge:
         is_state = last and last.stage is Stage.SUCCESS and re.search(r"State\W+COMPLETED", last.line.text)
         return bool(last and is_state and 0 <= block.place.ordinary - last.place.ordinary <= _LINES_OF_CARRYING_ON)
 
+    def _has_success_of_job(self) -> bool:
+        """Tell whether LSF's last report is one of success. It appends the report of each job to the same file."""
+        return self._completions[-1].line.text.strip() == "Successfully completed."
+
     def _was_replaced(self, block: Block, later: list[Mark]) -> bool:
         """Tell whether the job went on without a process that died: with a restart, or with its next command."""
+        if block.tier is Tier.STOPPED and self._is_complete_after(block) and self._has_success_of_job():
+            return True
         if block.tier is Tier.STOPPED and not self._is_complete_after(block):
             # A job that was requeued, or started again by hand, appends to the same log.
             return len(later) >= _LOOKED_AHEAD and (self.has_ending or self._stops[-1] is not block)

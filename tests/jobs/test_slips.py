@@ -67,6 +67,8 @@ OTHERS = [
         '$(readlink -f "$0")',
         "$SLURM_SUBMIT_DIR/a",
     ),
+    (SYNTAX, f"SBATCH --gres=gpu:1\n{FIT}", "SBATCH", "#SBATCH"),
+    (OPTION, f"#SBATCH --account=YOUR_ACCOUNT\n{FIT}", "YOUR_ACCOUNT", "vision"),
     (SETUP, "module laod cuda", "laod", "load"),
     (SETUP, "pip install deepseed", "deepseed", "deepspeed"),
     (SETUP, "pip install sklearn", "sklearn", "scikit-learn"),

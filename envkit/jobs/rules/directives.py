@@ -59,6 +59,7 @@ def check_directives(script: Script) -> Iterator[Finding]:
     yield from _check_repeats(script)
     yield from _check_log_patterns(script)
     yield from _check_gres(script)
+    yield from _check_placeholders(script)
     yield from _check_task_count(script)
 
 
@@ -152,6 +153,18 @@ def _check_gres(script: Script) -> Iterator[Finding]:
         right = f"gpu:{found[2]}" if found[1] == "gpus" else f"gpu:{found[0]}"
         message = f"On most sites the resource is named gpu, and sbatch refuses {found[1]}."
         yield script.finding(SBATCH_OPTION_INVALID, option.line, "gres", message, Fix.say(f"--gres={right}"), "warning")
+
+
+def _check_placeholders(script: Script) -> Iterator[Finding]:
+    """Report a name that only the site can confirm, if it is plainly one that is still to be filled in."""
+    for name in ("account", "partition", "qos"):
+        option = script.allocation.options.get(name)
+        if option and re.fullmatch(r"(?i)<.+>|your[_-]\w+|x{3,}|todo|change_?me", option.value.text):
+            message, fix = (
+                f"{option.value.text} looks like a placeholder.",
+                Fix.say(f"put your own {name} in its place"),
+            )
+            yield script.finding(SBATCH_OPTION_INVALID, option.line, name, message, fix, "warning")
 
 
 def _check_task_count(script: Script) -> Iterator[Finding]:

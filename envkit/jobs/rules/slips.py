@@ -93,6 +93,12 @@ _SLIPS = (
         "write IFS=, read -r -a NAME <<< ...",
         "warning",
     ),
+    _Slip(
+        r"(SBATCH|PBS|BSUB) +-",
+        "With no # in front, the scheduler ignores this directive, and the shell runs it as a command.",
+        "start the line with #",
+        "warning",
+    ),
     _Slip(r"for +\$", "A loop takes its variable's name without a $.", "remove the $"),
     _Slip(
         r"""(el)?if +(\[\[?[$"\w-]|\[ .*[^\s\]]\] *(;|$)(?<!\]\]))""",
