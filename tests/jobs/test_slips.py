@@ -138,6 +138,7 @@ def test_the_correction_changes_what_bash_does(problem, commands, wrong, right):
         "bash -c '\nset -e\ndate\n'\nn=0\n((n++))\necho $n",
         f'FLAGS="--threads 4" \\\n  {FIT}',
         "uv run fit.py",
+        f"bash -c '\n{FIT} \"$@\"' job 'two\nlines'",
         f"export MASTER_ADDR=$SLURM_JOB_NODELIST\n{FIT}",
         f"MASTER_ADDR=$(hostname -I)\nexport MASTER_ADDR=${{MASTER_ADDR%% *}}\n{FIT}",
         f'DATA_PATH="$SCRATCH/a $SCRATCH/b"\n{FIT} $DATA_PATH',

@@ -192,7 +192,10 @@ def _check_cut_code(script: Script, command: Command) -> Iterator[Finding]:
     """Report a quote inside `bash -c "..."` that ends the code, so that its later lines become arguments."""
     if command.name in SHELLS and command.texts[:1] == ["-c"] and any("\n" in text for text in command.texts[2:]):
         code = command.words[2]
-        if "\n" in code.text and code.lines:
+        pairs = zip(command.in_shell.words, command.in_shell.typed, strict=True)
+        typed = next((text for word, text in pairs if word is code), None)
+        # Code that is meant to end here ends with its quote, and not with the first word of an inner string.
+        if "\n" in code.text and typed and typed[0] in "\"'" and typed[-1] not in "\"'":
             message = f"A quote on this line ends the code of {command.name} -c, so the lines below it never run."
             fix = Fix.say("escape the inner quotes, or use the other kind of quote")
             yield script.finding(SCRIPT_SYNTAX, code.lines[-1], "quotes", message, fix, "warning")
