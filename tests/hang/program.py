@@ -94,3 +94,5 @@ while model:
 dist.all_reduce(torch.ones(1))
 print(f"rank {rank} is through", flush=True)
 dist.destroy_process_group()
+# With gloo, a rank sometimes aborts while Python shuts down, also when envkit has not touched it.
+os._exit(0)
