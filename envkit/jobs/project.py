@@ -104,8 +104,11 @@ class FileIndex:
 
     def is_submitted(self, name: str) -> bool:
         """Tell whether a script or a note of the project may give a job script of this name options of its own."""
-        with_options = (text for text in self._texts.values() if re.search(r"\bsbatch +(-|\\|\"?\$)", text))
-        return any(name in text for text in with_options)
+        return any(name in text for text in self._texts_with_sbatch_options)
+
+    @cached_property
+    def _texts_with_sbatch_options(self) -> list[str]:
+        return [text for text in self._texts.values() if re.search(r"\bsbatch +(-|\\|\"?\$)", text)]
 
     def file_names_outside(self, script: Path) -> set[str]:
         """Return the names of data files that the project's other scripts, programs and notes mention."""

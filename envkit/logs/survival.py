@@ -98,11 +98,12 @@ class _Judge:
 
     def _was_replaced(self, block: Block, later: list[Mark]) -> bool:
         """Tell whether the job went on without a process that died: with a restart, or with its next command."""
-        if block.tier is Tier.STOPPED and self._is_complete_after(block) and self._has_success_of_job():
-            return True
-        if block.tier is Tier.STOPPED and not self._is_complete_after(block):
-            # A job that was requeued, or started again by hand, appends to the same log.
-            return len(later) >= _LOOKED_AHEAD and (self.has_ending or self._stops[-1] is not block)
+        if block.tier is Tier.STOPPED:
+            if not self._is_complete_after(block):
+                # A job that was requeued, or started again by hand, appends to the same log.
+                return len(later) >= _LOOKED_AHEAD and (self.has_ending or self._stops[-1] is not block)
+            if self._has_success_of_job():
+                return True
         # A process that had not begun its work has no output left in a buffer. Nor is a new run's output its own.
         died_at_once = not block.frames and block.tier is Tier.APPLICATION and block.place.ordinary < OPENING_LINES
         is_followed = died_at_once or any(place > block.place for place in self._new_runs)

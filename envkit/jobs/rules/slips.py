@@ -220,9 +220,7 @@ def _check_literal_words(script: Script, command: Command) -> Iterator[Finding]:
             continue
         elif command.name in UTILITIES and re.search(r"(?<![%+])%[jxA]\b", word.text) and "/" in word.text:
             message, fix = "Only Slurm replaces %j and the like, in the names of logs.", "write $SLURM_JOB_ID for %j"
-        elif (
-            command.name not in UTILITIES and re.fullmatch(r"%[1-9]", word.text) and is_known_program(command.words[0])
-        ):
+        elif re.fullmatch(r"%[1-9]", word.text) and is_known_program(command.words[0]):
             message, fix = f"Only Windows puts an argument in place of {word.text}.", f"write ${word.text[1]}"
         elif is_outermost and _LEFT_TO_FILL_IN.search(word.text):
             message, fix = f"{printable(word.text)[:100]} looks like a placeholder.", "put the real path in its place"

@@ -138,8 +138,10 @@ def _report_never_set(script: Script, use: VariableUse, name: str, line: int) ->
 
 def _spelling_of_other_jobs(script: Script, name: str) -> str | None:
     """Return the variable that other job scripts read, if none of them has this one, and it is one slip away."""
+    if len(name) < _SHORTEST_TELLING_NAME:
+        return None
     texts = "\n".join(script.project.other_jobs(script.sources[0].path))
-    if len(name) < _SHORTEST_TELLING_NAME or name in texts or name in script.project.index.variables_set:
+    if name in texts or name in script.project.index.variables_set:
         return None
     return next((other for other in re.findall(r"\$\{?(\w+)", texts) if is_one_slip(name, other)), None)
 
